@@ -21,7 +21,7 @@ def apply(
     fill: Colour,
     flip: tf.Tensor = False,
 ) -> tf.Tensor:
-    """Mirrors [H, W, 3] if `flip`, makes its edits in order, adds its lighting, and returns uint8.
+    """Mirrors uint8 [H, W, 3] if `flip`, makes its edits in order, and adds its lighting.
 
     Args:
         possible: The ops that may occur. No other is compiled.

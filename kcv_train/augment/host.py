@@ -12,7 +12,7 @@ from kcv_train.augment.draws import GREY, MEAN_COLOUR, Mixes, Op, Turns
 def rand_augment(
     image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor, flip: tf.Tensor
 ) -> tf.Tensor:
-    """Mirrors [H, W, 3] in 0-255 if `flip`, applies its ops, and returns uint8."""
+    """Mirrors uint8 [H, W, 3] if `flip`, and applies its ops."""
     with tf.device("CPU:0"):
         return _rand_augment(image, ops, amounts, flip)
 

@@ -18,9 +18,11 @@ _and, _shift = tf.bitwise.bitwise_and, tf.bitwise.right_shift
 
 
 def from_image(image: tf.Tensor, flip: tf.Tensor) -> tf.Tensor:
-    """Returns the pixels of [H, W, 3] as [H, W], mirrored if `flip`."""
-    pixels = pack(tf.unstack(tf.reshape(tf.cast(image, tf.float32), [-1, 3]), axis=1))
-    rows = tf.reshape(pixels, image.shape[:2])
+    """Returns the pixels of uint8 [H, W, 3] as [H, W], mirrored if `flip`."""
+    # Fused with the slicing of the image from its batch, the packing would not vectorise.
+    (values,) = computed(tf.cast(tf.reshape(image, [-1]), tf.int32))
+    red, green, blue = tf.unstack(tf.reshape(values, [-1, 3]), axis=1)
+    rows = tf.reshape(red + green * 256 + blue * 65536, image.shape[:2])
     return tf.cond(flip, lambda: tf.reverse(rows, [1]), lambda: rows)
 
 
