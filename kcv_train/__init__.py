@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kcv_train import data, layers, schedules
     from kcv_train.api import find_learning_rate, train
     from kcv_train.config import Config
-    from kcv_train.errors import UsageError
+    from kcv_train.errors import RunError, UsageError
     from kcv_train.exporting.api import export
     from kcv_train.inference.evaluation import evaluate
     from kcv_train.inference.prediction import predict
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Config",
+    "RunError",
     "UsageError",
     "data",
     "evaluate",
@@ -37,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "Config": "config",
+    "RunError": "errors",
     "UsageError": "errors",
     "train": "api",
     "find_learning_rate": "api",

@@ -45,6 +45,7 @@ def train(
 
     Raises:
         UsageError: A setting or the data is wrong.
+        RunError: The run cannot go on: the disk is full, say, or the model has diverged.
     """
     code = dict(callbacks=callbacks, metrics=metrics, loss=loss, augment=augment, model=model)
     request = requests.settle(config, recipe, settings, code)

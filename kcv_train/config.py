@@ -70,7 +70,7 @@ class Config:
         0.05, _FRACTION, "Share of a split that may be unreadable before it is an error.", free=True
     )
     cache: str = _setting(
-        "none", Choice("none", "ram", "disk"), "Keep the training and validation images at hand."
+        "none", Choice("none", "ram", "disk"), "Decode each picture once, and keep it here."
     )
     shuffle_buffer_mb: int = _setting(
         512, integer(1), "Bound on the encoded bytes held for shuffling, in megabytes."
@@ -156,8 +156,8 @@ class Config:
     augment_on: str | None = _setting(
         None,
         Choice("host", "device"),
-        "Where flips, RandAugment, erasing and mixing run; on a GPU that has few CPU cores to "
-        "feed it, else on the host.",
+        "Where the horizontal flip, RandAugment, erasing and mixing run. By default on the device "
+        "for a GPU with few CPU cores, else on the host.",
         free=True,
     )
 
@@ -194,7 +194,7 @@ class Config:
     # Optimisation
     epochs: int = _setting(30, integer(1), "Most passes over the training data.", free=True)
     batch_size: int = _setting(
-        32, integer(1), "Images per step on each device. As a flag or keyword, also auto."
+        32, integer(1), "Images per step on each device, or auto for the largest that fits."
     )
     auto_batch_size: bool = _setting(
         False,

@@ -35,6 +35,13 @@ def advising_on_memory(advice: str) -> Iterator[None]:
         raise
 
 
+def reason(error: Exception) -> str:
+    """Returns the gist of an error, without a full stop."""
+    cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+    line = str(cause).strip().partition("\n")[0].rstrip(".")[:400]
+    return line if isinstance(cause, UsageError) else f"{type(cause).__name__}: {line}"
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """Returns " Did you mean ...?" with the known words nearest to `word`, or "" if none is."""
     by_lower = {name.lower(): name for name in known}

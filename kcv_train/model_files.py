@@ -12,7 +12,7 @@ from typing import Any
 
 import keras
 
-from kcv_train.file_formats import NOTE, NOTE_VERSION
+from kcv_train.file_formats import NOTE, NOTE_VERSION, require_version
 
 
 def keras_bytes(network: keras.Model, note: dict[str, Any]) -> bytes:
@@ -42,13 +42,16 @@ def weights_bytes(network: keras.Model, name: str) -> bytes:
         return path.read_bytes()
 
 
-def note_of(data: bytes | None) -> dict[str, Any] | None:
+def note_of(data: bytes | None, what: str = "The saved model") -> dict[str, Any] | None:
     """Returns the note in a `.keras` file, or None if the file is missing or damaged."""
     try:
         with zipfile.ZipFile(io.BytesIO(data or b"")) as archive:
-            return None if archive.testzip() else json.loads(archive.read(NOTE))
+            note = None if archive.testzip() else json.loads(archive.read(NOTE))
     except (zipfile.BadZipFile, KeyError, ValueError):
         return None
+    if note is not None:
+        require_version(note["format_version"], NOTE_VERSION, what)
+    return note
 
 
 def quick_initialisers() -> contextlib.AbstractContextManager[Any]:

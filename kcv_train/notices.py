@@ -21,7 +21,7 @@ _OF_GRADIENT_STEPS = (
     "crop_style", *_CROP, "horizontal_flip", "vertical_flip", "rot90",
     "color_jitter", "hue_jitter", "pca_lighting", "random_erasing", "cutmix_alpha", "mixup_alpha",
     "train_image_size", "gradient_accumulation_steps", "dropout", "augment", "loss",
-    "batch_norm_batches", "augment_on",
+    "batch_norm_batches", "augment_on", "nesterov", "weight_decay_mode", "decay_norms_and_biases",
 )  # fmt: skip
 
 
@@ -37,6 +37,10 @@ def mention_idle(config: Config, given: Collection[str]) -> None:
             "the run ends first; give more --epochs",
         ),
         (["model_name"] * bool("model" in given and config.model_name), "`model` replaces it"),
+        (
+            ["validation_fraction"] * (config.validation_data is not None),
+            "`validation_data` replaces it",
+        ),
         (["nesterov"] * (config.optimizer != "sgd"), "it is for SGD"),
         (
             ["weight_decay_mode", "decay_norms_and_biases"] * (not config.weight_decay),

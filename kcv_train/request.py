@@ -62,7 +62,7 @@ def settle(
     chosen = named or (recipes.PLAIN if config else default_recipe(settings, model))
     given, options = chosen.read(settings)
     own_name = {} if model is None else {"model_name": "Custom"}
-    typed = list(given)
+    typed = [*given, *(changes(config) if config else ())]
     adapted = chosen.adapt({**given, **own_name}, options) if chosen.adapt else {}
     name, base = chosen.name, (config or chosen.config).replace(**adapted)
     demonstrating = chosen.demonstration is not None and given.get("data", base.data) is None

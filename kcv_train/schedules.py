@@ -148,7 +148,7 @@ class WarmUp(LearningRateSchedule):
         return cls(**{**config, "schedule": keras_schedules.deserialize(config["schedule"])})
 
 
-@_serialisable
+@keras.saving.register_keras_serializable("kcv_train", "FactorDecay")
 class _FactorDecay(LearningRateSchedule):
     """Keras's staircase `ExponentialDecay` has no floor and drops one step earlier."""
 
@@ -169,7 +169,7 @@ class _FactorDecay(LearningRateSchedule):
         return {name: getattr(self, name) for name in ("initial_lr", "every", "factor", "final_lr")}
 
 
-@_serialisable
+@keras.saving.register_keras_serializable("kcv_train", "PolynomialDecay")
 class _PolynomialDecay(LearningRateSchedule):
     """Keras's gives NaN under XLA for a fractional power: 1 - step / steps rounds to below 0."""
 

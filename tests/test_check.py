@@ -10,8 +10,8 @@ from PIL import Image
 from kcv_train.config import Config
 from kcv_train.data import duplicates, records
 from kcv_train.data.check import check, quick_check
-from kcv_train.data.decode import open_image
 from kcv_train.data.splits import open_splits
+from kcv_train.data.viewer import open_image
 from kcv_train.errors import UsageError
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kcv_train import Config, UsageError, api
+from kcv_train import Config, UsageError, api, request
 from kcv_train.cli.main import run
 from kcv_train.recipe import PLAIN
 
@@ -58,6 +58,11 @@ def test_the_imagenet_recipe_has_the_kerascv_script_s_defaults(parsed):
         ("--pretrained hf://a/b", "pretrained", "hf://a/b"),
         ("--pretrained --no-pretrained", "pretrained", False),
         ("--recipe train", "epochs", Config().epochs),
+        ("-recipe imagenet", "epochs", 1000),
+        ("--class_names cat,crane(bird)", "class_names", ("cat", "crane(bird)")),
+        ("--class_names (a),(b)", "class_names", ("(a)", "(b)")),
+        ("--class_names [cat,crane(bird)]", "class_names", ("cat", "crane(bird)")),
+        ("--crop_area (0.5,1)", "crop_area", (0.5, 1.0)),
         ("--image_size 160x320", "image_size", (160, 320)),
         ("--crop_area=0.08,1", "crop_area", (0.08, 1.0)),
         ("--run-dir my-run", "run_dir", "my-run"),
@@ -89,6 +94,7 @@ def test_a_flag_s_spellings(parsed, line, name, value):
         ("train photos", "Unexpected argument 'photos'"),
         ("check", "A PATH is missing"),
         ("check nowhere", "nowhere"),
+        ("check --json yes no", "Unexpected argument 'no'"),
         ("pack photos", "--output DIR"),
         ("pack photos --output out --max_side 0", "`max_side` must be"),
     ],
@@ -99,6 +105,22 @@ def test_a_mistake_exits_2_with_a_short_message(line, message, capsys, tmp_path,
     out, err = capsys.readouterr()
     assert message in err and not out and err.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_recipe_in_a_flag_file_is_not_passed_over(tmp_path, capsys):
+    (tmp_path / "flags").write_text("--recipe=imagenet\n")
+    assert run(["train", f"--flagfile={tmp_path / 'flags'}"]) == 2
+    assert "Give it on the command line" in capsys.readouterr().err
+
+
+def test_idle_settings_are_mentioned_even_if_they_come_in_a_config(capsys):
+    config = Config(model_name="ResNet18", data="a", optimizer="adam", nesterov=True)
+    request.settle(
+        config, None, dict(validation_data="b", validation_fraction=0.3), {"model": None}
+    )
+    err = capsys.readouterr().err
+    assert "`nesterov` has no effect" in err and "`validation_fraction` has no effect" in err
+    assert err.count("\n") == 2
 
 
 def test_a_config_is_checked_and_frozen():

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.core
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE = ROOT / "kcv_train"
 
-#: Modules of `training` about the machine and its files, which inference and the report need too.
-MACHINE = {f"training.{name}" for name in ("backend", "devices", "hardware", "machine", "storage")}
+#: Modules of `training` about devices and storage, which inference and the report need too.
+PLATFORM = {f"training.{name}" for name in ("backend", "devices", "hardware", "storage")}
 #: A part imports only itself and parts in the rows below its own.
 ORDER = (
     "recipes __main__ __init__",
@@ -26,17 +26,17 @@ ORDER = (
     "training",
     "exporting reporting",
     "inference",
-    "data models layers machine",
+    "data models layers platform",
     "augment schedules model_files notices recipe",
     "config",
     "fields file_formats log",
-    "errors origin paths wording",
+    "errors machine origin paths wording",
 )
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts.split()}
 
 PUBLIC = {
-    "__init__.py": "Config UsageError data evaluate export find_learning_rate layers predict "
-    "report schedules train train_task",
+    "__init__.py": "Config RunError UsageError data evaluate export find_learning_rate layers "
+    "predict report schedules train train_task",
     "layers.py": "CutMix MixUp RandAugment RandomCropAndResize",
     "data/__init__.py": "load",
     "schedules.py": "WarmUp WarmUpCosineDecay cosine_decay exponential_decay factor_decay "
@@ -45,7 +45,7 @@ PUBLIC = {
 
 
 def part_of(names):
-    return "machine" if ".".join(names[:2]) in MACHINE else names[0]
+    return "platform" if ".".join(names[:2]) in PLATFORM else names[0]
 
 
 def imported_by(path):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from kcv_train import recipe as recipes
 from kcv_train.cli.main import run
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.scripts import gluon, tables
 
 GLUON = "--recipe imagenet_gluon --model resnet50_v1b --data-dir in "

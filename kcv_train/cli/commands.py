@@ -32,7 +32,9 @@ class Command:
 
 def train(recipe: Recipe | None) -> Command:
     def run(given: dict[str, Any]) -> int:
-        given.pop("recipe", None)
+        named = given.pop("recipe", None)
+        if named and (recipe is None or recipes.find(named).name != recipe.name):
+            raise UsageError("--recipe cannot come from a flag file. Give it on the command line.")
         call = api.find_learning_rate if given.pop("find_learning_rate", False) else api.train
         call(recipe=recipe, **given)
         return 0
@@ -102,8 +104,9 @@ PACK = Command(
     {
         "output": Flag("Folder for the shards. Required."),
         "max_side": Flag("Shrink pictures so that their longer side is at most this."),
-        "shards": Flag("Shards of the training split; chosen from its size if not given."),
-        **_settings(*_READING, "max_damaged_fraction", "seed"),
+        "shards": Flag("Shards of the largest split; chosen from its size if not given."),
+        "seed": Flag("Seed of the records' order.", Config().seed),
+        **_settings(*_READING, "max_damaged_fraction"),
     },
     _pack,
 )

@@ -49,7 +49,9 @@ def _of_kind(kind: fields.Kind, help: str, default: Any, bare: str | None = None
     return Flag(help, default, kind is fields.boolean, bare)
 
 
-def parse(arguments: Sequence[str], known: Mapping[str, Flag]) -> tuple[dict[str, Any], list[str]]:
+def parse(
+    arguments: Sequence[str], known: Mapping[str, Flag], takes_paths: bool = False
+) -> tuple[dict[str, Any], list[str]]:
     """Returns the flags that were given, as text or booleans, and the other arguments."""
     values = flags.FlagValues()
     values.set_gnu_getopt(True)
@@ -57,7 +59,7 @@ def parse(arguments: Sequence[str], known: Mapping[str, Flag]) -> tuple[dict[str
         define = flags.DEFINE_boolean if flag.boolean else flags.DEFINE_string
         define(name, None, flag.help, flag_values=values)
     try:
-        rest = values(["kcv-train", *_in_absl_spelling(arguments, known)])[1:]
+        rest = values(["kcv-train", *_in_absl_spelling(arguments, known, takes_paths)])[1:]
     except flags.UnrecognizedFlagError as error:
         hint = did_you_mean(f"--{error.flagname}", (f"--{name}" for name in known))
         raise UsageError(f"There is no flag --{error.flagname}.{hint or ' See --help.'}") from None
@@ -66,8 +68,13 @@ def parse(arguments: Sequence[str], known: Mapping[str, Flag]) -> tuple[dict[str
     return {name: values[name].value for name in known if values[name].present}, rest
 
 
-def _in_absl_spelling(arguments: Sequence[str], known: Mapping[str, Flag]) -> list[str]:
-    """Rewrites `--a-b` as `--a_b`, `--no-x` as `--nox` and `--x True` as `--x=True`."""
+def _in_absl_spelling(
+    arguments: Sequence[str], known: Mapping[str, Flag], takes_paths: bool
+) -> list[str]:
+    """Rewrites `--a-b` as `--a_b`, `--no-x` as `--nox` and `--x True` as `--x=True`.
+
+    The last is not done for a command that takes paths: `yes` and `1` name folders too.
+    """
     waiting, result = list(arguments), []
     while waiting and waiting[0] != "--":
         argument = waiting.pop(0)
@@ -79,7 +86,7 @@ def _in_absl_spelling(arguments: Sequence[str], known: Mapping[str, Flag]) -> li
         if name.startswith("no_") and name not in known:
             name = "no" + name[3:]
         negated = known.get(name[2:]) if name.startswith("no") and not equals else None
-        if name in known and not equals:
+        if name in known and not equals and not (takes_paths and known[name].boolean):
             equals, value = _next_value(name, known[name], waiting)
         elif negated and negated.bare == "true":
             name, equals, value = name[2:], "=", "false"

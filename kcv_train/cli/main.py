@@ -85,8 +85,8 @@ def _dispatch(arguments: list[str], recipe: Recipe | None) -> int:
         print(f"Usage: kcv-train {chosen.usage} [FLAGS]\n\n{chosen.about}\n")
         print(flags.help_text(chosen.flags))
         return 0
-    given, paths = flags.parse(arguments, chosen.flags)
     wanted = list(itertools.takewhile(str.isupper, chosen.usage.split()[1:]))
+    given, paths = flags.parse(arguments, chosen.flags, takes_paths=bool(wanted))
     if len(paths) < len(wanted):
         raise UsageError(
             f"A {wanted[len(paths)].rstrip('.')} is missing. Usage: kcv-train {chosen.usage}"
@@ -107,5 +107,5 @@ def command(name: str, recipe: Recipe | None = None) -> commands.Command:
 def _recipe_flag(arguments: list[str]) -> str | None:
     """The recipe decides which flags there are, so it is looked for first."""
     words = [word for argument in arguments for word in argument.split("=", 1)]
-    named = [after for word, after in itertools.pairwise(words) if word == "--recipe"]
+    named = [after for word, after in itertools.pairwise(words) if word in ("--recipe", "-recipe")]
     return named[-1] if named else None

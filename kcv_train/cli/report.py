@@ -5,13 +5,9 @@ from typing import Any
 from kcv_train.cli import output
 from kcv_train.cli.commands import Command
 from kcv_train.cli.flags import Flag
-from kcv_train.paths import is_remote
-from kcv_train.training import backend
 
 
 def _report(given: dict[str, Any], *runs: str) -> int:
-    if any(map(is_remote, (*runs, given.get("output", "")))):
-        backend.load_tensorflow_quietly()
     from kcv_train.reporting import api
 
     output.write([api.write(runs, given.get("output"), spare_accelerators=True)])

@@ -5,23 +5,20 @@ ops fail, goes to Pillow, which decodes it or says why it is damaged.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
+from kcv_train import machine
 from kcv_train.data import headers
 from kcv_train.data.graph import plain, take_rows
 from kcv_train.data.headers import Kind
-from kcv_train.data.viewer import BACKGROUND, MAX_PIXELS, open_image
+from kcv_train.data.viewer import BACKGROUND, open_image
 from kcv_train.data.views import View, WholeView
 
-__all__ = ["CORES", "MAX_PIXELS", "decode_batches", "decode_image", "open_image"]
-
 _Dataset: TypeAlias = tf.data.Dataset
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Reading this fails, which is how a file of `Kind.NONE` is left to Pillow.
 _NO_PICTURE = headers.RAW_MAGIC
 _JPEG_SCALES = (1, 2, 4, 8)
@@ -50,7 +47,7 @@ def decode_batches(
     and False in `good`; `report` is told a damaged file's record number and the reason. In place
     of files, a batch may hold uint8 pictures of one size.
     """
-    threads = threads or CORES
+    threads = threads or machine.cores()
     if batches.element_spec[1].dtype == tf.uint8:
 
         @plain

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from kcv_train import machine
 from kcv_train.augment import draws, steps
 from kcv_train.augment import host as kernels
 from kcv_train.augment.stateless import Stateless
@@ -17,7 +18,7 @@ from kcv_train.augment.steps import Augment
 from kcv_train.config import Config
 from kcv_train.data import cache, headers, weighting
 from kcv_train.data.damage import Damage
-from kcv_train.data.decode import CORES, decode_batches
+from kcv_train.data.decode import decode_batches
 from kcv_train.data.framing import Framing
 from kcv_train.data.graph import plain, take_rows
 from kcv_train.data.order import Order, positions
@@ -207,7 +208,9 @@ class Pipeline:
         if view is self._fitted:
             return decoded.map(mask)
         # This is up to a third of the work, and each call holds a batch.
-        return decoded.map(augment, 1 + -(-(config.data_threads or CORES) // 3), True)
+        return decoded.map(
+            augment, 1 + math.ceil((config.data_threads or machine.cores()) / 3), True
+        )
 
     def _decode(self, batches: _Dataset, view: View) -> _Dataset:
         return decode_batches(batches, view, self.damage.report, self._config.data_threads)

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
+from kcv_train import machine
 from kcv_train.data.split import IndexedStore, ShardedStore, Split, StreamStore
 from kcv_train.errors import UsageError
 
@@ -68,11 +68,6 @@ def _examples(split: Split, chunk: int) -> Iterator[Example]:
             position += 1
 
 
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
-
-
 def sweep(
     split: Split, work: Callable[[Example], Result], verb: str
 ) -> Iterator[tuple[Example, Result | ValueError]]:
@@ -88,7 +83,7 @@ def sweep(
             return example, ValueError(str(error))  # Without the traceback, which holds pixels.
 
     size = int(np.clip(_CHUNK_BYTES / max(split.store.mean_bytes, 1), 1, _CHUNK_IMAGES))
-    examples, threads = _examples(split, size), _threads()
+    examples, threads = _examples(split, size), min(machine.cores(), _MAX_THREADS)
     chunks = iter(lambda: list(itertools.islice(examples, size)), [])
     with (
         concurrent.futures.ThreadPoolExecutor(threads) as pool,

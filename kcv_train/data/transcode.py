@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import ExifTags, Image
 
-from kcv_train.data.decode import open_image
+from kcv_train.data.viewer import open_image
 
 _JPEG_QUALITY = 95
 _JPEG_MAX_SIDE = 65_500

@@ -10,8 +10,8 @@ from kcv_train import log
 from kcv_train.errors import NOT_FINITE, RunError, UsageError
 from kcv_train.exporting import agreement, destination, formats, jobs, samples
 from kcv_train.inference import measures, prediction
+from kcv_train.inference.answers import Predictions
 from kcv_train.inference.classifier import Classifier
-from kcv_train.inference.predictions import Predictions
 from kcv_train.wording import plural
 
 _CALIBRATION_IMAGES = 100

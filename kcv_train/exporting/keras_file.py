@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from kcv_train.exporting import formats, jobs, saved_model, serving
+from kcv_train.exporting import formats, jobs, serving
 
 
 def convert(stages: serving.Stages, job: jobs.Job) -> None:
@@ -13,5 +13,5 @@ def convert(stages: serving.Stages, job: jobs.Job) -> None:
 
 def runner(path: str) -> jobs.Runner:
     model = keras.saving.load_model(path, compile=False)
-    run = tf.function(model, input_signature=[saved_model.IMAGES], autograph=False)
+    run = tf.function(model, input_signature=[serving.IMAGES], autograph=False)
     return lambda images: run(images).numpy()

@@ -9,7 +9,7 @@ import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-from kcv_train.exporting import formats, jobs, litert_chain, saved_model, serving
+from kcv_train.exporting import formats, jobs, litert_chain, serving
 
 
 def convert(stages: serving.Stages, job: jobs.Job) -> None:
@@ -20,7 +20,7 @@ def convert(stages: serving.Stages, job: jobs.Job) -> None:
     if job.precision == "float16":
         network.target_spec.supported_types = [tf.float16]
     if job.precision == "int8":
-        frame = tf.function(stages.framing, input_signature=[saved_model.IMAGES], autograph=False)
+        frame = tf.function(stages.framing, input_signature=[serving.IMAGES], autograph=False)
 
         def inputs() -> Iterator[list[np.ndarray]]:
             return ([frame(jobs.pixels_of(path)).numpy()] for path in job.calibration)

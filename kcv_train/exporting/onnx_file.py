@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf2onnx
 
 from kcv_train.errors import RunError
-from kcv_train.exporting import formats, jobs, saved_model, serving
+from kcv_train.exporting import formats, jobs, serving
 
 _OPSET = 17
 
@@ -23,7 +23,7 @@ def convert(stages: serving.Stages, job: jobs.Job) -> None:
         return {"probabilities": whole(images, training=False)}
 
     model, _ = tf2onnx.convert.from_function(
-        serve, [saved_model.IMAGES], opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
+        serve, [serving.IMAGES], opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
     )
     if unknown := {node.op_type for node in model.graph.node if not _is_standard(node)}:
         raise RunError(

@@ -11,7 +11,6 @@ import tensorflow as tf
 from kcv_train.errors import RunError
 from kcv_train.exporting import decoding, formats, jobs, serving
 
-IMAGES = tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")
 # TF Serving's REST API wants this ending on an input that is sent in base 64.
 _FILES = tf.TensorSpec([None], tf.string, name="image_bytes")
 
@@ -31,7 +30,7 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 
 def convert(stages: serving.Stages, job: jobs.Job) -> None:
     names = list(job.note["class_names"])
-    frame = tf.function(stages.framing, input_signature=[IMAGES], autograph=False)
+    frame = tf.function(stages.framing, input_signature=[serving.IMAGES], autograph=False)
 
     @tf.function(autograph=False)
     def classify(framed: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -41,7 +40,7 @@ def convert(stages: serving.Stages, job: jobs.Job) -> None:
             "label": tf.gather(names, tf.argmax(probabilities, 1)),
         }
 
-    @tf.function(input_signature=[IMAGES], autograph=False)
+    @tf.function(input_signature=[serving.IMAGES], autograph=False)
     def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
         return classify(tf.ensure_shape(frame(images), stages.network.input_shape))
 

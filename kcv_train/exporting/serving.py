@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from kcv_train.exporting import framing
 
+IMAGES = tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")
 _HALVES = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 
 
@@ -21,7 +23,9 @@ class Stages(NamedTuple):
     def whole(self) -> keras.Model:
         images = keras.Input((None, None, 3), dtype="uint8", name="images")
         with _float32_policy():
-            return keras.Model(images, self.head(self.network(self.framing(images))), name="export")
+            # Augmentation layers would otherwise act in a plain call.
+            logits = self.network(self.framing(images), training=False)
+            return keras.Model(images, self.head(logits), name="export")
 
 
 def stages(model: keras.Model, note: dict[str, Any]) -> Stages:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kcv_train.inference import measures
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 
 FEWEST_EXAMPLES = 50
 FEWEST_MISTAKES = 5

@@ -8,7 +8,7 @@ from kcv_train import fields, log
 from kcv_train.config import Config
 from kcv_train.errors import NOT_FINITE, RunError, UsageError
 from kcv_train.inference import measures, options
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.inference.result import Evaluation
 from kcv_train.wording import plural, printable
 

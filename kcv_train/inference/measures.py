@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 
 #: Equal ranges of confidence in which calibration is measured.
 BINS = 15

@@ -71,9 +71,9 @@ class Evaluation:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {**values, "image_size": [*self.image_size], "confusion": self.confusion.tolist()}
 
-    def text(self, every_class: bool = False) -> str:
+    def text(self, per_class: bool = False) -> str:
         """Returns what `evaluate` prints. Of many classes it lists only the worst."""
-        sections = [_heading(self), _summary(self), _classes(self, every_class), _confusion(self)]
+        sections = [_heading(self), _summary(self), _classes(self, per_class), _confusion(self)]
         return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
@@ -129,9 +129,9 @@ def _calibration(result: Evaluation) -> str:
     return f"{before} temperature {result.temperature:.3g}{caveat}"
 
 
-def _classes(result: Evaluation, every_class: bool) -> list[str]:
+def _classes(result: Evaluation, per_class: bool) -> list[str]:
     chosen, title = result.per_class, []
-    if not every_class and len(chosen) > _MOST_CLASSES:
+    if not per_class and len(chosen) > _MOST_CLASSES:
         chosen = [row for row in chosen if row["support"]]
         if len(chosen) > _MOST_CLASSES:
             title = [f"The worst {_WORST} of {len(chosen):,} classes; --per_class lists all."]

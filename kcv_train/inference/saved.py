@@ -46,7 +46,6 @@ def find(path: str) -> Saved:
     saved = _best_in(path) if fs.is_dir(path) else _file(path)
     if saved.note is None:
         return saved
-    require_version(saved.note["format_version"], file_formats.NOTE_VERSION, saved.path)
     if not {"class_names", "multi_label", *FRAMING} <= saved.note.keys():
         raise UsageError(f"{saved.path} was not trained as a classifier: it names no classes.")
     folder = os.path.dirname(saved.path) or "."
@@ -66,14 +65,14 @@ def _file(path: str) -> Saved:
                 f"{path} is an export, which frames its own pictures. Give the run folder or its "
                 "best.keras."
             )
-    return Saved(path, data, model_files.note_of(data))
+    return Saved(path, data, model_files.note_of(data, path))
 
 
 def _best_in(folder: str) -> Saved:
     there = [name for name in ("best.keras", "last.keras") if fs.exists(fs.join(folder, name))]
     for name in there:
         data = fs.read_bytes(path := fs.join(folder, name))
-        if (note := model_files.note_of(data)) is None:
+        if (note := model_files.note_of(data, path)) is None:
             continue
         if name == "last.keras":
             log.warn(f"best.keras in {folder} is missing or damaged, so last.keras is used.")
@@ -99,11 +98,10 @@ def _record(folder: str) -> dict[str, Any] | None:
         record = fs.read_json(path) if fs.exists(path) else None
     except UsageError:
         return None
-    wanted = {"format_version", "settings", "class_names", "data"}
-    if not isinstance(record, dict) or not wanted <= record.keys():
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         return None
     require_version(record["format_version"], file_formats.RECORD_VERSION, path)
-    return record
+    return record if {"settings", "class_names", "data"} <= record.keys() else None
 
 
 def model_of(saved: Saved, keep: str | None = None) -> keras.Model:

@@ -10,10 +10,10 @@ from kcv_train.data.damage import Damage
 from kcv_train.data.pipeline import Pipeline
 from kcv_train.data.split import Split
 from kcv_train.errors import advising_on_memory
+from kcv_train.inference.answers import Predictions
 from kcv_train.inference.classifier import Classifier
 from kcv_train.inference.meter import Meter
 from kcv_train.inference.options import BATCH_SIZE
-from kcv_train.inference.predictions import Predictions
 
 
 @dataclasses.dataclass(frozen=True)

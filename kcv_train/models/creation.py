@@ -62,9 +62,11 @@ def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
             "--data PATH."
         )
     names = _imagenet_names() if weights.class_names == heads.IMAGENET else weights.class_names
-    if not names or len(names) != classes:
-        names = tuple(map(str, range(classes)))
-    model = create(config, [str(index) for index in range(classes)], False)
+    numbers = tuple(map(str, range(classes)))
+    names = names if names and len(names) == classes else numbers
+    # The columns are matched by name where they can be, and names may be numerals in any order.
+    own = weights.class_names or ()
+    model = create(config, own if len(own) == len(set(own)) == classes else numbers, False)
     # ImageNet has two classes called "crane".
     unique = [f"{name} ({i})" if name in names[:i] else name for i, name in enumerate(names)]
     framing = {name: getattr(config, name) for name in FRAMING}

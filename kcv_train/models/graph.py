@@ -89,5 +89,6 @@ def adopt_precision(model: keras.Model) -> None:
     """Gives a loaded model the precision of this run; what scales pixels stays in float32."""
     exact = keras.layers.InputLayer | keras.layers.Rescaling | keras.layers.Normalization
     for layer in model._flatten_layers():
-        if not isinstance(layer, exact) and layer.variable_dtype == "float32":
+        stays = isinstance(layer, exact) or getattr(layer, "_always_float32", False)
+        if not stays and layer.variable_dtype == "float32":
             layer.dtype_policy = keras.config.dtype_policy()

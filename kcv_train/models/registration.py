@@ -1,4 +1,4 @@
-"""Makes our layers known to Keras as soon as something else imports it."""
+"""Makes our layers and schedules known to Keras as soon as something else imports it."""
 
 import importlib
 import importlib.abc
@@ -7,10 +7,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
-_MODULES = ("kcv_train.models.layers", "kcv_train.layers")
+_MODULES = ("kcv_train.models.layers", "kcv_train.layers", "kcv_train.schedules")
 
 
-def _import_layers() -> None:
+def _register() -> None:
     for name in _MODULES:
         importlib.import_module(name)
 
@@ -18,7 +18,7 @@ def _import_layers() -> None:
 def register_with_keras() -> None:
     """Lets `keras.saving.load_model` open our files, whichever package was imported first."""
     if "keras" in sys.modules:
-        _import_layers()
+        _register()
     else:
         sys.meta_path.insert(0, _AfterKeras())
 
@@ -39,4 +39,4 @@ class _AfterKeras(importlib.abc.MetaPathFinder):
 class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _import_layers()
+        _register()

@@ -4,7 +4,7 @@ import json
 import zipfile
 from typing import Any
 
-from kcv_train.file_formats import KERAS_CONFIG, NOTE
+from kcv_train.file_formats import KERAS_CONFIG, NOTE, NOTE_VERSION, require_version
 
 
 def read(path: str) -> dict[str, Any] | None:
@@ -17,4 +17,5 @@ def read(path: str) -> dict[str, Any] | None:
             note = json.loads(archive.read(NOTE)) if has_note else {}
     except (OSError, zipfile.BadZipFile, KeyError, TypeError, ValueError):
         return None
+    require_version(note.get("format_version", NOTE_VERSION), NOTE_VERSION, path)
     return {**note, "model_name": model["name"]} if last == ["logits", "probabilities"] else None

@@ -2,15 +2,17 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from kcv_train import fields, log
 from kcv_train.config import Config
-from kcv_train.errors import UsageError
+from kcv_train.errors import UsageError, reason
 from kcv_train.paths import is_remote, join
 from kcv_train.reporting import evidence, files, page, stored
 from kcv_train.reporting.stored import StoredRun
+from kcv_train.training import backend
 
 #: An unfinished run is scored on a sample of at most so many validation images.
 MOST_SCORED = 5000
@@ -38,9 +40,10 @@ def write(runs: Sequence[Any], output: Any, spare_accelerators: bool = False) ->
     """With `spare_accelerators`, which lasts for the process, a live run keeps them to itself."""
     if not runs:
         raise UsageError('Name a run folder: report("runs/finetune").')
-    found = [
-        stored.read(fields.checked(fields.path, getattr(run, "dir", run), "run")) for run in runs
-    ]
+    folders = [fields.checked(fields.path, getattr(run, "dir", run), "run") for run in runs]
+    if any(is_remote(str(path)) for path in (*folders, output)):
+        backend.settle(Config())  # TensorFlow will read them, and loading it fixes the backend.
+    found = [stored.read(folder) for folder in folders]
     path = _destination(found, output)
     if (old := files.read(path)) and b"<footer>Made by kcv_train" not in old:
         raise UsageError(f"{path} is not a report, and would be overwritten. Change `output`.")
@@ -79,11 +82,13 @@ def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
         return dataclasses.replace(run, unscored=why)
     if spare_accelerators and not run.results:
         os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
+        if jax := sys.modules.get("jax"):  # It read the environment when it was loaded.
+            jax.config.update("jax_platforms", "cpu")
     log.info(f"Scoring the best model of {run.dir} on its validation data...")
     try:
         validation = _score(run)
     except Exception as error:
-        why = f"best.keras could not be scored: {files.reason(error)}."
+        why = f"best.keras could not be scored: {reason(error)}."
         log.warn(f"{why} The report leaves those sections out.")
         return dataclasses.replace(run, unscored=why)
     now = stored.read(run.dir)  # It may have finished meanwhile, and this page replaces its own.
@@ -91,8 +96,6 @@ def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
 
 
 def _score(run: StoredRun) -> evidence.Evidence:
-    from kcv_train.training import backend
-
     backend.settle(Config())
     from kcv_train.data import splits
     from kcv_train.inference import classifier, scoring

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from kcv_train.data.balance import class_counts
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.paths import join
 from kcv_train.reporting import files, pictures, scores
 

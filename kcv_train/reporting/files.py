@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kcv_train import log
-from kcv_train.errors import UsageError
+from kcv_train.errors import UsageError, reason
 from kcv_train.file_formats import require_version
 from kcv_train.paths import PARTIAL, is_remote
 
@@ -74,10 +74,3 @@ def harmless(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         log.warn(f"Could not {what} ({reason(error)}). The model is not affected.")
-
-
-def reason(error: Exception) -> str:
-    """Returns the gist of an error, without a full stop."""
-    cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-    line = str(cause).strip().partition("\n")[0].rstrip(".")[:400]
-    return line if isinstance(cause, UsageError) else f"{type(cause).__name__}: {line}"

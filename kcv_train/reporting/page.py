@@ -13,6 +13,7 @@ import jinja2
 from markupsafe import Markup
 
 import kcv_train
+from kcv_train.errors import reason
 from kcv_train.paths import join
 from kcv_train.reporting import curves, files, speed, stored, summary, tables, text
 from kcv_train.reporting.stored import StoredRun
@@ -35,7 +36,7 @@ def notebook_html(run_dir: str) -> str:
     try:
         page = of_run(stored.read(run_dir))
     except Exception as error:
-        return f"<p>No report: {html.escape(text.visible(files.reason(error)))}.</p>"
+        return f"<p>No report: {html.escape(text.visible(reason(error)))}.</p>"
     return (
         f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" title="Report of the run" '
         'style="width:100%;height:720px;border:1px solid #8886;border-radius:8px"></iframe>'

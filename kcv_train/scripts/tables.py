@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.wording import printable
 
 _COLUMNS = {

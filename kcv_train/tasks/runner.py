@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from kcv_train import log, model_files
 from kcv_train.config import Config
-from kcv_train.errors import UsageError
+from kcv_train.errors import RunError, UsageError, reason
 from kcv_train.exporting import saved_model
 from kcv_train.file_formats import RESULTS_VERSION
 from kcv_train.origin import Origin
@@ -190,10 +190,21 @@ def _finish(job: Job, task: Task, data: TrainingData, weights: list[np.ndarray])
     network.set_weights(weights)
     if job.hosts.is_chief:
         job.writer.wait()
-        saved_model.write_plain(network, job.folder.path("saved_model"), _signature(network, data))
+        _export(network, data, job.folder.path("saved_model"))
         results = {"format_version": RESULTS_VERSION, "last": job.start.position.history[-1]}
         storage.write(job.folder.path("results.json"), json.dumps(results, indent=2).encode())
     return network
+
+
+def _export(network: keras.Model, data: TrainingData, folder: str) -> None:
+    """A model that cannot be exported still ends its run: repeating the call would not help."""
+    try:
+        with storage.explained(folder):
+            saved_model.write_plain(network, folder, _signature(network, data))
+    except RunError:
+        raise
+    except Exception as error:  # Whatever the model or the converter raises.
+        log.warn(f"No SavedModel could be made ({reason(error)}). The model is in last.keras.")
 
 
 def _signature(network: keras.Model, data: TrainingData) -> list[Any] | None:
@@ -220,5 +231,6 @@ def _collect(job: Job, network: keras.Model) -> Run:
             page.write_safely(job.folder.dir)
         final = {name: value for name, value in history[-1].items() if "/" in name}
         print(f"Step {history[-1]['step']:.0f}  {scores(final or {'loss': history[-1]['loss']})}")
-        print(f"SavedModel: {job.folder.path('saved_model')}", flush=True)
+        if storage.exists(job.folder.path("saved_model/saved_model.pb")):
+            print(f"SavedModel: {job.folder.path('saved_model')}", flush=True)
     return Run(lambda: network, columns(history), job.folder.dir, [], results)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import ops
 
 from kcv_train import model_files
-from kcv_train.errors import UsageError
+from kcv_train.errors import UsageError, reason
 from kcv_train.tasks.losses import Losses, call
 from kcv_train.tasks.task import Measure
 
@@ -21,8 +21,7 @@ def _explained(what: str, fix: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0][:300]
-        raise UsageError(f"{what} ({type(error).__name__}: {cause}). {fix}") from error
+        raise UsageError(f"{what} ({reason(error)}). {fix}") from error
 
 
 def try_out(

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
-from kcv_train import log
+from kcv_train import log, machine
 from kcv_train.config import Config
 from kcv_train.errors import UsageError, is_out_of_memory
-from kcv_train.training import machine, sizes
+from kcv_train.training import pace, sizes
 from kcv_train.training.hosts import Hosts
 from kcv_train.training.trainer import Trainer
 
@@ -57,9 +57,7 @@ def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes:
         steps = "an epoch would have too few steps"
         why = f"more may fit, but {steps if most == for_data else 'that is the limit'}"
     log.info(f"The batch is {found} on each device: {why}.")
-    if training and found * replicas > 4 * (
-        config.global_batch_size or config.batch_size * replicas
-    ):
+    if training and found * replicas > 4 * pace.written_batch(config, replicas):
         rate = "grows with it" if config.scale_learning_rate else "stays as it is"
         log.warn(
             f"That is over four times the recipe's batch, and the rate {rate}. "

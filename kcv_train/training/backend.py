@@ -8,9 +8,10 @@ import platform
 import sys
 import tempfile
 
+from kcv_train import machine
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
-from kcv_train.training import hardware, machine
+from kcv_train.training import hardware
 
 #: Whether the process is our command's, so that no one else's code runs in it.
 owns_process = False

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kcv_train import log
+from kcv_train import log, machine
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
-from kcv_train.training import hardware, machine
+from kcv_train.training import hardware
 
 
 @dataclasses.dataclass(frozen=True)

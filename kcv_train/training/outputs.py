@@ -9,7 +9,7 @@ import keras
 
 from kcv_train import model_files
 from kcv_train.config import FRAMING
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.training import storage
 from kcv_train.training.job import Job
 from kcv_train.training.position import Position

@@ -20,13 +20,17 @@ class Pace:
     progressive_epochs: Sequence[int] = ()
 
 
+def written_batch(config: Config, replicas: int) -> int:
+    """Returns the global batch that the settings name, which `auto_batch_size` replaces."""
+    return config.global_batch_size or config.batch_size * replicas
+
+
 def resolve(config: Config, replicas: int, examples: int) -> Pace:
     """The rate is `initial_learning_rate` times the global batch over `batch_size`, if scaled.
 
     An automatic batch is one image on each device until it has been looked for.
     """
-    batch = config.global_batch_size or config.batch_size * replicas
-    batch = replicas if config.auto_batch_size else batch
+    batch = replicas if config.auto_batch_size else written_batch(config, replicas)
     if batch % replicas:
         lower = batch // replicas * replicas
         options = f"{lower} or {lower + replicas}" if lower else str(replicas)

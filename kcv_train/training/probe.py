@@ -93,8 +93,7 @@ class Probe(keras.callbacks.Callback):
             saved, saved_at = len(batches), time.monotonic()
 
         def keep(rows: Rows) -> None:
-            batches.append({"mask": rows.mask > 0, **rows.details})
-            del batches[-1]["logits"]
+            batches.append(chunk_of(rows))
             self._fitting.clock.book()
             if self._job.hosts.is_chief:
                 self._fitting.progress.tell(f"computing features, batch {len(batches)}/{steps}")
@@ -134,6 +133,11 @@ class Probe(keras.callbacks.Callback):
                 dict(zip(stacks, b, strict=True)) for b in zip(*stacks.values(), strict=True)
             ]
         return batches
+
+
+def chunk_of(rows: Rows) -> Chunk:
+    """Keeps what `fit_classifier` needs of an evaluated batch."""
+    return {"mask": rows.mask > 0, **{name: rows.details[name] for name in ("features", "labels")}}
 
 
 def spread_over(split: Split, most: int) -> Split:

@@ -93,7 +93,7 @@ def _losses(
     if config.probe:
         log.info("Fitting the classifier alone first, as the run would.")
         sample, chunks = pipeline(probe.spread_over(train, _PROBED_IMAGES), config), []
-        trainer.on_rows = lambda rows: chunks.append({"mask": rows.mask > 0, **rows.details})
+        trainer.on_rows = lambda rows: chunks.append(probe.chunk_of(rows))
         trainer.evaluate(sample.evaluation(), steps=sample.evaluation_steps, verbose=0)
         probe.fit_classifier(config, train, trainer, chunks)
     trainer.enter(config.probe)

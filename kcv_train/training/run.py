@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 
 
 @dataclasses.dataclass(frozen=True)

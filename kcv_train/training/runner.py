@@ -16,7 +16,7 @@ from kcv_train.data.splits import open_splits
 from kcv_train.errors import advising_on_memory
 from kcv_train.file_formats import RESULTS_VERSION
 from kcv_train.inference import calibration
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.origin import Origin
 from kcv_train.reporting import evidence, page
 from kcv_train.training import assembly, cluster, dry_run, pace, rates, record, sizes, storage

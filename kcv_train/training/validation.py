@@ -7,7 +7,7 @@ import numpy as np
 
 from kcv_train.data.split import ShardedStore, Split, StreamStore
 from kcv_train.inference import measures
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.training.objective import Rows
 from kcv_train.training.trainer import Trainer
 

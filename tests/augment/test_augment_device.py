@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from kcv_train import Config
-from kcv_train.augment import device, draws, host
+from kcv_train import Config, notices
+from kcv_train.augment import device, draws, host, steps
 from kcv_train.augment.draws import Deferred
 from kcv_train.augment.stateless import Stateless
 from kcv_train.data.pipeline import Pipeline
@@ -31,7 +31,7 @@ def test_rand_augment_equals_the_host_s_for_every_op_and_order():
     chosen, amounts = draws.rand_augment(Stateless(tf.constant([1, 2])), 400, 3, 0.6)
     flips = tf.constant(RNG.random(400) < 0.5)
     expected = [
-        host.rand_augment(tf.cast(images[n], tf.float32), chosen[n], amounts[n], flips[n])
+        host.rand_augment(tf.constant(images[n]), chosen[n], amounts[n], flips[n])
         for n in range(400)
     ]
     made = device.each(images, {"flip": flips, "ops": (chosen, amounts)})
@@ -85,3 +85,26 @@ def test_partners_are_numbered_over_all_hosts(folder):
     second = Pipeline(open_split(config, "train"), config, 8, host=1, hosts=2)
     inputs, _, _ = next(iter(second.training(deferred=True)))
     assert sorted(inputs.drawn["mixes"].partners.numpy()) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"augment": lambda image: image},
+        {"augment_policy": "timm"},
+        {"augment_policy": "trivial"},
+        {"augment_policy": "timm", "randaugment_rounds": 0},
+        {"color_jitter": 0.1},
+        {"hue_jitter": 0.1},
+        {"pca_lighting": 0.1},
+        {"rot90": True, "random_erasing": 0.5},
+    ],
+    ids=" ".join,
+)
+def test_the_user_is_told_exactly_when_the_flip_stays_on_the_host(given, capsys):
+    config = Config(augment_on="device", **{k: v for k, v in given.items() if k != "augment"})
+    drawn = steps.Steps(config, given.get("augment")).draw([tf.constant([0, 1])] * 7, 2)
+    notices.mention_idle(config, given)
+    assert ("needs the host" in capsys.readouterr().err) != (
+        "flip" in steps.divided(drawn, True)[2]
+    )

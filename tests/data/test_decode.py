@@ -11,9 +11,10 @@ from fake_stores import UNCHANGED, Indexed, encode, make_split, smooth
 from PIL import Image, ImageOps
 
 from kcv_train.data import decode, headers
-from kcv_train.data.decode import decode_image, open_image
+from kcv_train.data.decode import decode_image
 from kcv_train.data.headers import Kind
 from kcv_train.data.pipeline import Pipeline
+from kcv_train.data.viewer import open_image
 from kcv_train.data.views import TrainingView
 
 PICTURE = smooth(60, 90)

@@ -18,7 +18,7 @@ import kcv_train
 from kcv_train import UsageError
 from kcv_train.cli import main
 from kcv_train.inference import classifier, measures, saved, scoring, selection
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.training.objective import Objective
 
 
@@ -206,7 +206,7 @@ def test_mixed_precision_is_dropped_unless_the_machine_has_it(policy, tmp_path, 
     plain = classifier.load(path)
     wanted = special.softmax(images.mean((1, 2)) / 20, 1)
     np.testing.assert_allclose(plain.probabilities(plain.logits(images)), wanted, atol=1e-6)
-    monkeypatch.setattr("kcv_train.training.machine.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("kcv_train.machine.cpu_has_bfloat16", lambda: True)
     kept = saved.mixed_policy(classifier.load(path, as_trained=True).model)
     assert kept == (policy if policy == "mixed_bfloat16" else None)
 

@@ -10,7 +10,7 @@ from sklearn import calibration as sk_calibration
 from sklearn import linear_model, metrics
 
 from kcv_train.inference import calibration, measures
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 
 
 def drawn(count=400, classes=8, temperature=1.0, multi_label=False, seed=0):

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -109,6 +110,16 @@ def test_cached_files_cost_no_request_and_class_names_are_unique(monkeypatch):
     _, note = models.from_hub(RESNET18)
     assert note["class_names"][1] == "goldfish, Carassius auratus"
     assert len(set(note["class_names"])) == 1000
+
+
+def test_numerals_as_class_names_keep_their_columns(monkeypatch):
+    downloaded(RESNET18)
+    weights = dataclasses.replace(published.from_hub(RESNET18), class_names=tuple(sorted(NUMBERED)))
+    monkeypatch.setattr(published, "from_hub", lambda _: weights)
+    model, note = models.from_hub(RESNET18)
+    assert note["class_names"] == sorted(NUMBERED)
+    stored = safetensors.numpy.load_file(weights.file)["fc.bias"]
+    np.testing.assert_array_equal(model.get_layer("logits").bias.numpy(), stored)
 
 
 @pytest.mark.parametrize(

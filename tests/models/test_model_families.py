@@ -119,6 +119,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 sys.modules["tensorflow"] = None
 import keras
 model = keras.saving.load_model("vit.keras")
+assert keras.saving.get_registered_object("kcv_train>FactorDecay")
 from kcv_train.models import create, resized
 del sys.modules["tensorflow"]  # Keras takes the entry for a loaded TensorFlow.
 numpy.save("out.npy", resized(model, (32, 48)).predict_on_batch(numpy.load("pixels.npy")))

@@ -13,7 +13,7 @@ import numpy as np
 from kcv_train import Config
 from kcv_train.data.sources.arrays import ArrayStore
 from kcv_train.data.split import Split, Splits
-from kcv_train.inference.predictions import Predictions
+from kcv_train.inference.answers import Predictions
 from kcv_train.reporting import evidence
 
 HOSTILE = (

@@ -13,6 +13,7 @@ from made_up_runs import words
 from PIL import Image
 
 import kcv_train
+from kcv_train import model_files
 from kcv_train.models import catalog
 from kcv_train.reporting import api
 
@@ -92,3 +93,15 @@ def test_a_large_validation_set_is_sampled_and_a_lost_one_explained(watched, tmp
     watched.photos.rename(tmp_path / "moved")
     assert str(watched.photos) in words(kcv_train.report(folder), "unscored")
     assert first_mistake(kcv_train.report(watched.run)) == "validation/blue/wrong.png"
+
+
+@pytest.mark.parametrize(
+    "opened", [kcv_train.evaluate, lambda run: kcv_train.train(data="a", pretrained=run)]
+)
+@pytest.mark.parametrize("name", ["", "best.keras"])
+def test_a_model_of_a_later_release_is_refused(watched, tmp_path, opened, name, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    best = shutil.copytree(watched.run.dir, tmp_path / "run") / "best.keras"
+    best.write_bytes(model_files.with_note(best.read_bytes(), {"format_version": 2}))
+    with pytest.raises(kcv_train.UsageError, match="format version 2"):
+        opened(best.parent / name)

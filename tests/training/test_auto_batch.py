@@ -9,8 +9,8 @@ import keras
 import pytest
 import tensorflow as tf
 
-from kcv_train import UsageError
-from kcv_train.training import auto_batch, machine
+from kcv_train import UsageError, machine
+from kcv_train.training import auto_batch
 
 
 @pytest.mark.parametrize(

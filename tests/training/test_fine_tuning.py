@@ -10,8 +10,8 @@ from fault_drill import outcome
 from sklearn.linear_model import LogisticRegression
 
 import kcv_train
-from kcv_train import UsageError, models, origin, request
-from kcv_train.training import fitting, linear, machine, probe
+from kcv_train import UsageError, machine, models, origin, request
+from kcv_train.training import fitting, linear, probe
 
 from .test_resume import Stop
 
@@ -144,3 +144,12 @@ def test_the_repeating_command_quotes_text_and_stands_in_for_objects():
     assert flags == "kcv-train train --recipe=imagenet '--data=my photos' --image_size=8,9"
     call = origin.command(None, {"data": {"train": np.zeros(2)}, "epochs": 2}, ["loss"])
     assert call == "kcv_train.train(data=..., epochs=2, loss=...)"
+
+
+def test_a_model_with_augmentation_layers_loads_and_exports_after_a_mixed_run(train):
+    stages = [kcv_train.layers.RandomCropAndResize(12), keras.layers.RandomFlip()]
+    stages += [keras.layers.Flatten(), keras.layers.Rescaling(1 / 64), keras.layers.Dense(4)]
+    model = keras.Sequential([keras.Input((16, 16, 3)), *stages])
+    run = train(model_name=None, model=model, epochs=1, precision="mixed_bfloat16")
+    assert run.model.get_layer(stages[0].name).compute_dtype == "float32"
+    assert kcv_train.export(run, output="model.keras")["max_difference"] < 1e-3

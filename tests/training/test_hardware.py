@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import tensorflow as tf
 
-from kcv_train import Config, UsageError
-from kcv_train.training import cluster, devices, machine
+from kcv_train import Config, UsageError, machine
+from kcv_train.training import cluster, devices
 from kcv_train.training.hardware import Facts, choose, choose_backend
 
 pytestmark = pytest.mark.core

@@ -157,3 +157,14 @@ def test_a_short_task_that_never_takes_a_step_is_no_success():
 def test_the_example_beats_averaging_the_two_frames():
     history = kcv_train.train(recipe="multi_loss", steps=80, batch_size=8, report=False).history
     assert history["fast/psnr"][-1] > history["fast/averaging_psnr"][-1] + 1
+
+
+def test_a_model_that_cannot_be_exported_still_ends_its_run(monkeypatch, capsys):
+    def refuse(*args, **kwargs):
+        raise NotImplementedError("no such op")
+
+    monkeypatch.setattr(keras.Model, "export", refuse)
+    run = task(steps=4)
+    out, err = capsys.readouterr()
+    assert "no such op" in err and "last.keras" in err and "SavedModel:" not in out
+    assert pathlib.Path(run.dir, "results.json").exists()

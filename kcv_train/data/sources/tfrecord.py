@@ -15,6 +15,7 @@ from kcv_train.data.sources import fs, scans, shards, stores
 from kcv_train.data.sources.part import Labels, Part, canonical_split, content_key
 from kcv_train.data.split import IndexedStore, ShardedStore
 from kcv_train.errors import UsageError
+from kcv_train.file_formats import require_version
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
@@ -235,11 +236,7 @@ def _read_packed(folder: str) -> dict[str, Part]:
     path = fs.join(folder, MANIFEST)
     manifest = fs.read_json(path)
     try:
-        if manifest["format_version"] > MANIFEST_VERSION:
-            raise UsageError(
-                f"{path} has format version {manifest['format_version']}, and this release reads "
-                f"up to {MANIFEST_VERSION}. Upgrade kcv_train."
-            )
+        require_version(manifest["format_version"], MANIFEST_VERSION, path)
         if not manifest["complete"]:
             raise UsageError(f"{folder} is an incomplete pack. Run `kcv-train pack` again.")
         names, multi_label = list(map(str, manifest["class_names"])), manifest["multi_label"]
