@@ -1,6 +1,6 @@
 """Exports a model in every format and precision, and prints how each compares with `predict`.
 
-python benchmarks/export_parity.py hf://timm/resnet18.a1_in1k ../shared/data/imagenet_sample
+python benchmarks/export_parity.py hf://timm/resnet18.a1_in1k DATA/imagenet_sample
 
 Exits 1 if a float export has another top class than `predict` for over 1% of the images.
 """
@@ -44,7 +44,6 @@ def main() -> int:
     parser.add_argument("model")
     parser.add_argument("data", help="Labelled images.")
     parser.add_argument("--images", type=int, default=500)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     print("| Export | MB | Same top class | Largest difference | Top-1 | predict's | ms |")
     print("|---|---|---|---|---|---|---|")
     failed = False

@@ -20,6 +20,8 @@ import zipfile
 
 import h5py
 
+from kcv_train.paths import PARTIAL
+
 TIMINGS = ("seconds", "images_per_second", "data_wait_seconds")
 _TINY_TRAIN = pathlib.Path(__file__).with_name("tiny_train.py")
 _FLAGS = (
@@ -55,7 +57,7 @@ def outcome(run: pathlib.Path) -> dict[str, object]:
 
 def _being_written(run: pathlib.Path, since: float) -> bool:
     try:
-        files = [*run.glob("*.kcv-partial"), *run.glob("checkpoints/*.kcv-partial")]
+        files = [*run.glob(f"*{PARTIAL}"), *run.glob(f"checkpoints/*{PARTIAL}")]
         return any(file.stat().st_mtime >= since for file in files)
     except FileNotFoundError:
         return False

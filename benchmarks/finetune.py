@@ -1,29 +1,21 @@
 """Times `kcv-train train --data FLOWERS` against timm's three-epoch fine-tune of ResNet-18.
 
-    python benchmarks/finetune.py ../shared/data/flowers --torch_python /path/to/python
+    python benchmarks/finetune.py DATA/flowers --torch_python /path/to/python
 
 Each time is a whole process, start-up included. Both sides' weights must be downloaded already.
-In each class the first 200 files by name train and the last 50 validate.
 """
 
 import argparse
 import json
+import os
 import pathlib
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
-
-def split(source: pathlib.Path, target: pathlib.Path) -> None:
-    for folder in filter(pathlib.Path.is_dir, source.iterdir()):
-        files = sorted(folder.iterdir())
-        for name, chosen in (("train", files[:200]), ("validation", files[-50:])):
-            (target / name / folder.name).mkdir(parents=True)
-            for file in chosen:
-                shutil.copy(file, target / name / folder.name)
+import flowers
 
 
 def timm_fine_tune(data: str) -> float:
@@ -44,7 +36,7 @@ def timm_fine_tune(data: str) -> float:
             scale=(0.5, 1.0),
             color_jitter=0,
             use_prefetcher=False,
-            num_workers=1,
+            num_workers=len(os.sched_getaffinity(0)),
         )
         for name in ("train", "validation")
     )
@@ -76,22 +68,22 @@ def timed(command: list[str]) -> tuple[float, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flowers", type=pathlib.Path)
-    parser.add_argument("--torch_python", help="a Python that has timm")
+    parser.add_argument("--torch_python", default=sys.executable, help="Has timm.")
+    parser.add_argument("--as_peer", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    if not options.torch_python:  # This is the peer's process.
+    if options.as_peer:
         print(timm_fine_tune(str(options.flowers)))
         return
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
-        data = pathlib.Path(scratch, "flowers")
-        split(options.flowers, data)
+        data = flowers.as_folders(options.flowers, pathlib.Path(scratch, "flowers"))
         for index in range(options.rounds):
             run = pathlib.Path(scratch, f"run{index}")
             command = [sys.executable, "-m", "kcv_train", "train", f"--data={data}"]
             ours, _ = timed([*command, f"--run_dir={run}"])
             top1 = json.loads((run / "results.json").read_text())["best"]["val_accuracy"]
-            theirs, printed = timed([options.torch_python, __file__, str(data)])
+            theirs, printed = timed([options.torch_python, __file__, "--as_peer", str(data)])
             print(
                 f"kcv_train {top1:.1%} in {ours:.0f} s; timm {float(printed):.1%} in {theirs:.0f} s"
             )

@@ -28,7 +28,9 @@ def peak_memory(data: str, images: int) -> float:
 
 def seconds(arguments: list[str]) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "kcv_train", *arguments], capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "kcv_train", *arguments], capture_output=True)
+    if done.returncode != (0 if "--help" in arguments else 2):
+        sys.exit(done.stderr.decode())
     return time.perf_counter() - start
 
 

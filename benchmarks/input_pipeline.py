@@ -28,7 +28,6 @@ _RATIOS = [
     ("from the cache", _TORCH),
     ("host side", ("crop and resize alone",)),
     ("kcv_train", ("on one core",)),
-    ("decoding alone", ("decoding alone, one core",)),
     ("decoding alone", _KERAS_CV),
     ("decoding alone", _TORCH),
 ]
@@ -71,7 +70,6 @@ def imagenet(jpegs: list[pathlib.Path], work: pathlib.Path, options: Any) -> Ent
         "host side": _ours(records, deferred=True),
         "crop and resize alone": _ours(records, None, **_PLAIN),
         "decoding alone": Entry("peers_tensorflow.decode_only", data),
-        "decoding alone, one core": Entry("peers_tensorflow.decode_only", data, cores=1),
     }
 
 

@@ -1,22 +1,21 @@
-"""Writes the shared photos as classic ImageNet-format TFRecords, for the documented small runs.
+"""Writes the test photos as classic ImageNet-format TFRecords, for the documented small runs.
 
-    python benchmarks/make_records.py ../shared/data /tmp/records
+    python benchmarks/make_records.py DATA /tmp/records
 
-`flowers` has each class's first 200 files by name for training and the last 50 for validation, in
-class-sorted shards. `imagenet_sample` has one photo per class, so its validation shard repeats
-100 training photos: it exercises the recipe and says nothing about accuracy.
+Unlike those of `pack`, the shards are sorted by class and name no classes. `imagenet_sample` has
+one photo per class, so its validation shard repeats 100 training photos: it exercises the recipe
+and says nothing about accuracy.
 """
 
 import argparse
 import csv
 import pathlib
 
+import flowers
 import tensorflow as tf
 
-Photos = list[tuple[pathlib.Path, int]]
 
-
-def write(folder: pathlib.Path, split: str, photos: Photos, shards: int) -> None:
+def write(folder: pathlib.Path, split: str, photos: flowers.Photos, shards: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for shard in range(shards):
         with tf.io.TFRecordWriter(str(folder / f"{split}-{shard:05d}-of-{shards:05d}")) as writer:
@@ -36,12 +35,8 @@ def main() -> None:
     parser.add_argument("output", type=pathlib.Path)
     options = parser.parse_args()
 
-    classes = sorted(path for path in (options.data / "flowers").iterdir() if path.is_dir())
-    for split, part, shards in (("train", slice(200), 5), ("validation", slice(-50, None), 1)):
-        photos = [
-            (p, i) for i, folder in enumerate(classes) for p in sorted(folder.iterdir())[part]
-        ]
-        write(options.output / "flowers", split, photos, shards)
+    for split, photos in flowers.splits(options.data / "flowers").items():
+        write(options.output / "flowers", split, photos, 5 if split == "train" else 1)
 
     sample = options.data / "imagenet_sample"
     rows = csv.DictReader((sample / "labels.csv").read_text().splitlines())

@@ -1,6 +1,6 @@
 """How often our top-1 class is timm's, through our own decoding, resizing and weight loading.
 
-python benchmarks/pretrained_parity.py ../shared/data
+python benchmarks/pretrained_parity.py DATA
 """
 
 import csv
