@@ -152,4 +152,7 @@ def test_a_model_with_augmentation_layers_loads_and_exports_after_a_mixed_run(tr
     model = keras.Sequential([keras.Input((16, 16, 3)), *stages])
     run = train(model_name=None, model=model, epochs=1, precision="mixed_bfloat16")
     assert run.model.get_layer(stages[0].name).compute_dtype == "float32"
-    assert kcv_train.export(run, output="model.keras")["max_difference"] < 1e-3
+    kcv_train.export(run, output="model.keras")
+    exported = keras.saving.load_model("model.keras")
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 16, 16, 3), np.uint8)
+    np.testing.assert_array_equal(exported(pixels), exported(pixels, training=False))
