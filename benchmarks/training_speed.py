@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("images", type=pathlib.Path, help="A folder of JPEGs, at any depth.")
     parser.add_argument("--torch_python", default=sys.executable, help="Has timm.")
     parser.add_argument("--models", nargs="+", choices=_MODELS, default=list(_MODELS))
+    parser.add_argument("--precision", choices=("float32", "mixed_bfloat16"), default="float32")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=float, default=4.0, help="Least length of a turn.")
     options = parser.parse_args()
@@ -30,6 +31,7 @@ def main() -> None:
             name, side, batch_size = _MODELS[theirs]
             print(f"\n## {name} at {side} px, batches of {batch_size}", flush=True)
             job = {"data": data, "model_name": name, "side": side, "batch_size": batch_size}
+            job["precision"] = options.precision
             timm = {**job, "model_name": theirs}
             entries = {
                 "timm": Entry("peers_torch.timm_training", timm, options.torch_python),

@@ -26,7 +26,9 @@ def pipeline(tick: Tick, **settings: Any) -> None:
     drain(batches(**settings), tick)
 
 
-def runner(tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_size: int) -> None:
+def runner(
+    tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_size: int, precision: str
+) -> None:
     """A whole run as the command makes it: reading, augmenting, stepping and all its callbacks."""
     with tempfile.TemporaryDirectory(dir=data.parent) as folder:
         kcv_train.train(
@@ -36,7 +38,7 @@ def runner(tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_siz
             image_size=side,
             batch_size=batch_size,
             initial_learning_rate=LEARNING_RATE,
-            precision="float32",
+            precision=precision,
             checkpoint_every_minutes=0,  # The clock runs on while the process is suspended.
             run_dir=folder,
             callbacks=[_ticking(tick, batch_size)],
@@ -44,7 +46,13 @@ def runner(tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_siz
 
 
 def bare_fit(
-    tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_size: int, fused: bool = False
+    tick: Tick,
+    data: pathlib.Path,
+    model_name: str,
+    side: int,
+    batch_size: int,
+    precision: str,
+    fused: bool = False,
 ) -> None:
     """Keras's own `compile()` and `fit()`, on the same network and one batch that never changes.
 
@@ -56,6 +64,7 @@ def bare_fit(
 
     from kcv_train.training import batch_norms
 
+    keras.config.set_dtype_policy(precision)
     images = tf.random.uniform((batch_size, side, side, 3), 0, 255)
     constant = tf.data.Dataset.from_tensors((images, tf.eye(batch_size, CLASSES))).repeat()
     model = models.build(model_name, CLASSES, (side, side), {})

@@ -18,9 +18,9 @@ def timm(tick: Tick, data: pathlib.Path, batch_size: int = work.BATCH_SIZE) -> N
 
 
 def timm_training(
-    tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_size: int
+    tick: Tick, data: pathlib.Path, model_name: str, side: int, batch_size: int, precision: str
 ) -> None:
-    """The loop of timm's train.py with --channels-last, in float32."""
+    """The loop of timm's train.py with --channels-last, and --amp for bfloat16."""
     from timm import create_model
     from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
     from timm.loss import SoftTargetCrossEntropy
@@ -36,7 +36,8 @@ def timm_training(
     )
     for images, labels in batches:
         images = images.float().sub_(mean).div_(spread)
-        loss = entropy(model(images.contiguous(memory_format=torch.channels_last)), labels)
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "mixed_bfloat16"):
+            loss = entropy(model(images.contiguous(memory_format=torch.channels_last)), labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
