@@ -18,7 +18,7 @@ import time
 import flowers
 
 
-def timm_fine_tune(data: str) -> float:
+def timm_fine_tune(data: str, precision: str) -> float:
     """Runs in the peer's environment. Returns the best epoch's top-1."""
     import timm
     import torch
@@ -42,16 +42,19 @@ def timm_fine_tune(data: str) -> float:
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, 3 * len(train))
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=precision == "mixed_bfloat16")
     best = 0.0
     for _ in range(3):
         model.train()
         for images, labels in train:
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(images.to(**layout)), labels).backward()
+            with autocast:
+                loss = torch.nn.functional.cross_entropy(model(images.to(**layout)), labels)
+            loss.backward()
             optimizer.step()
             schedule.step()
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), autocast:
             hits = [model(x.to(**layout)).argmax(1) == y for x, y in validation]
         best = max(best, torch.cat(hits).float().mean().item())
     return best
@@ -69,21 +72,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("flowers", type=pathlib.Path)
     parser.add_argument("--torch_python", default=sys.executable, help="Has timm.")
+    parser.add_argument("--precision", choices=("float32", "mixed_bfloat16"), default="float32")
     parser.add_argument("--as_peer", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     if options.as_peer:
-        print(timm_fine_tune(str(options.flowers)))
+        print(timm_fine_tune(str(options.flowers), options.precision))
         return
-    ratios = []
+    ratios, precision = [], f"--precision={options.precision}"
     with tempfile.TemporaryDirectory() as scratch:
         data = flowers.as_folders(options.flowers, pathlib.Path(scratch, "flowers"))
         for index in range(options.rounds):
             run = pathlib.Path(scratch, f"run{index}")
-            command = [sys.executable, "-m", "kcv_train", "train", f"--data={data}"]
+            command = [sys.executable, "-m", "kcv_train", "train", f"--data={data}", precision]
             ours, _ = timed([*command, f"--run_dir={run}"])
             top1 = json.loads((run / "results.json").read_text())["best"]["val_accuracy"]
-            theirs, printed = timed([options.torch_python, __file__, "--as_peer", str(data)])
+            peer = [options.torch_python, __file__, "--as_peer", str(data), precision]
+            theirs, printed = timed(peer)
             print(
                 f"kcv_train {top1:.1%} in {ours:.0f} s; timm {float(printed):.1%} in {theirs:.0f} s"
             )
