@@ -16,9 +16,9 @@ import time
 from typing import Any, NamedTuple
 
 import flowers as flower_photos
+from contenders.ours import settle_as_command
 
 import kcv_train
-from kcv_train.training import backend
 
 Ways = dict[str, dict[str, Any]]
 
@@ -62,8 +62,8 @@ def pooled_net(shape: tuple[int, int, int], classes: int) -> Any:
 
 
 def run(settings: dict[str, Any]) -> Result:
-    start, backend.owns_process = time.perf_counter(), True
-    backend.settle(kcv_train.Config(), training=True)
+    start = time.perf_counter()
+    settle_as_command()
     if settings.get("antialias"):
         from kcv_train.data.views import TrainingView
 

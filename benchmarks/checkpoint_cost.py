@@ -9,9 +9,9 @@ import sys
 import time
 from typing import Any
 
-from kcv_train import Config
+from contenders.ours import settle_as_command
+
 from kcv_train.cli.main import run
-from kcv_train.training import backend
 
 SECONDS: dict[str, float] = collections.defaultdict(float)
 
@@ -31,8 +31,7 @@ def time_calls(owner: type, method: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    backend.owns_process = True  # So that it gets the kernels that the command gets.
-    backend.settle(Config(), training=True)
+    settle_as_command()
     from kcv_train.training.checkpointer import Checkpointer
     from kcv_train.training.fitting import Fitting
     from kcv_train.training.outputs import Outputs

@@ -7,7 +7,6 @@ Each time is a whole process, start-up included. Both sides' weights must be dow
 
 import argparse
 import json
-import os
 import pathlib
 import statistics
 import subprocess
@@ -16,6 +15,7 @@ import tempfile
 import time
 
 import flowers
+from contenders import CORES
 
 
 def timm_fine_tune(data: str, precision: str) -> float:
@@ -36,7 +36,7 @@ def timm_fine_tune(data: str, precision: str) -> float:
             scale=(0.5, 1.0),
             color_jitter=0,
             use_prefetcher=False,
-            num_workers=len(os.sched_getaffinity(0)),
+            num_workers=CORES,
         )
         for name in ("train", "validation")
     )

@@ -108,7 +108,7 @@ def boolean_or_path(value: Any) -> bool | str:
 def _items(value: Any, separators: str) -> list[Any]:
     if isinstance(value, str):
         enclosed = re.fullmatch(r"\s*(?:\(([^()]*)\)|\[([^][]*)\])\s*", value)
-        text = enclosed[1] or enclosed[2] or "" if enclosed else value
+        text = (enclosed[1] or enclosed[2] or "") if enclosed else value
         return [item.strip() for item in re.split(f"[{separators}]", text)]
     return list(value) if hasattr(value, "__iter__") else [value]
 

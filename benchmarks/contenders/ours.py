@@ -74,9 +74,14 @@ def bare_fit(
         model.fit(constant, steps_per_epoch=10**6, callbacks=[callback], shuffle=False, verbose=0)
 
 
-def _ticking(tick: Tick, batch_size: int) -> Any:
-    backend.owns_process = True  # So both contenders get the kernels that the command gets.
+def settle_as_command() -> None:
+    """Gives this process the kernels that the command gets. Call it before Keras is imported."""
+    backend.owns_process = True
     backend.settle(kcv_train.Config(), training=True)
+
+
+def _ticking(tick: Tick, batch_size: int) -> Any:
+    settle_as_command()
     import keras
 
     class Ticking(keras.callbacks.Callback):

@@ -21,8 +21,8 @@ def from_image(image: tf.Tensor, flip: tf.Tensor) -> tf.Tensor:
     """Returns the pixels of uint8 [H, W, 3] as [H, W], mirrored if `flip`."""
     # Fused with the slicing of the image from its batch, the packing would not vectorise.
     (values,) = computed(tf.cast(tf.reshape(image, [-1]), tf.int32))
-    red, green, blue = tf.unstack(tf.reshape(values, [-1, 3]), axis=1)
-    rows = tf.reshape(red + green * 256 + blue * 65536, image.shape[:2])
+    pixels = _joined(*tf.unstack(tf.reshape(values, [-1, 3]), axis=1))
+    rows = tf.reshape(pixels, image.shape[:2])
     return tf.cond(flip, lambda: tf.reverse(rows, [1]), lambda: rows)
 
 
@@ -32,7 +32,10 @@ def to_image(pixels: tf.Tensor, shape: tf.TensorShape) -> tf.Tensor:
 
 def pack(planes: list[tf.Tensor]) -> tf.Tensor:
     """Clips and rounds three float channels into one int32 per pixel."""
-    red, green, blue = (tf.cast(tf.clip_by_value(one + 0.5, 0, 255), tf.int32) for one in planes)
+    return _joined(*(tf.cast(tf.clip_by_value(one + 0.5, 0, 255), tf.int32) for one in planes))
+
+
+def _joined(red: tf.Tensor, green: tf.Tensor, blue: tf.Tensor) -> tf.Tensor:
     return red + green * 256 + blue * 65536
 
 

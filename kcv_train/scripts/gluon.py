@@ -8,6 +8,7 @@ from kcv_train import fields, log
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
 from kcv_train.recipe import Values
+from kcv_train.training import pace
 
 SCHEDULES = {"step": "Step", "poly": "Polynomial", "cosine": "CosineDecayWithWarmup"}
 PRECISIONS = {"float32": "float32", "float16": "mixed_float16", "bfloat16": "mixed_bfloat16"}
@@ -46,7 +47,7 @@ def one_source(given: Values) -> Values:
 
 def rate_warning(config: Config, replicas: int) -> str | None:
     """Says how to mend a rate that is far from the linear rule."""
-    batch = config.global_batch_size or config.batch_size * replicas
+    batch = pace.written_batch(config, replicas)
     scale = batch / config.batch_size if config.scale_learning_rate else 1
     rate = config.initial_learning_rate * scale
     images = batch * config.gradient_accumulation_steps
