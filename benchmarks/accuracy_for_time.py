@@ -54,9 +54,9 @@ def pooled_net(shape: tuple[int, int, int], classes: int) -> Any:
     """SmallNet, but averaging its last feature map, so that it takes any size."""
     import keras
 
-    from kcv_train import models
+    from kcv_train.models import registry
 
-    small = models.build("SmallNet", classes, shape[:2], {})
+    small = registry.build("SmallNet", classes, shape[:2], {})
     pooled = keras.layers.GlobalAveragePooling2D()(small.get_layer("features").input)
     return keras.Model(small.input, keras.layers.Dense(classes)(pooled))
 
@@ -65,7 +65,7 @@ def run(settings: dict[str, Any]) -> Result:
     start = time.perf_counter()
     settle_as_command()
     if settings.get("antialias"):
-        from kcv_train.data.views import TrainingView
+        from kcv_train.data.images.views import TrainingView
 
         TrainingView.headroom = 10_000  # Every JPEG is decoded at its full size.
     with tempfile.TemporaryDirectory() as folder:

@@ -43,7 +43,7 @@ def write_block(root: pathlib.Path, block: int) -> None:
 def measure(root: str) -> tuple[float, float, int]:
     """Returns the seconds, the peak megabytes above those of the imports, and the leaks found."""
     from kcv_train.config import Config
-    from kcv_train.data.check import check
+    from kcv_train.data.check.checker import check
 
     process, finished = psutil.Process(), threading.Event()
     memory = [process.memory_info().rss]

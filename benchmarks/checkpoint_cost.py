@@ -32,9 +32,9 @@ def time_calls(owner: type, method: str, name: str) -> None:
 
 if __name__ == "__main__":
     settle_as_command()
-    from kcv_train.training.checkpointer import Checkpointer
+    from kcv_train.training.callbacks.checkpointer import Checkpointer
+    from kcv_train.training.callbacks.epoch_files import Outputs
     from kcv_train.training.fitting import Fitting
-    from kcv_train.training.outputs import Outputs
 
     time_calls(Fitting, "fit", "fit()")
     time_calls(Checkpointer, "save", "checkpoints")

@@ -23,14 +23,14 @@ import numpy as np
 
 from kcv_train import layers
 from kcv_train.augment import device, draws
-from kcv_train.models import parts, resnet
+from kcv_train.models.architectures import common, resnet
 
 _CLASSES = 1000
 
 
 def steps(name: str, side: int, count: int) -> dict[str, Callable[[], Any]]:
     """Returns functions that each take an SGD step on one batch that is already on the device."""
-    images = parts.images((side, side))
+    images = common.images((side, side))
     model = keras.Model(images, resnet.architectures()[name].apply(images, _CLASSES))
     optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
     optimizer.build(model.trainable_variables)

@@ -14,11 +14,11 @@ from typing import Any
 from unittest import mock
 
 import kcv_train
-from kcv_train.exporting import formats
+from kcv_train.exporting.formats import catalog
 from kcv_train.inference import prediction
 
-EXPORTS = [(name, "float32") for name in formats.SUFFIXES]
-EXPORTS += [("litert", precision) for precision in formats.PRECISIONS[1:]]
+EXPORTS = [(name, "float32") for name in catalog.SUFFIXES]
+EXPORTS += [("litert", precision) for precision in catalog.PRECISIONS[1:]]
 
 
 def results(model: str, data: str, images: int) -> Iterator[dict[str, Any]]:
@@ -33,7 +33,7 @@ def results(model: str, data: str, images: int) -> Iterator[dict[str, Any]]:
     with mock.patch.object(prediction, "logits_of_files", once):
         for name, precision in EXPORTS:
             with tempfile.TemporaryDirectory() as folder:
-                output = os.path.join(folder, f"model{formats.SUFFIXES[name]}")
+                output = os.path.join(folder, f"model{catalog.SUFFIXES[name]}")
                 yield kcv_train.export(
                     model, name, output, precision=precision, data=data, check_images=images
                 )

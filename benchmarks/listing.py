@@ -46,8 +46,8 @@ def time_opening(path: str) -> None:
     import tensorflow as tf
 
     from kcv_train.config import Config
-    from kcv_train.data.split import IndexedStore
-    from kcv_train.data.splits import open_splits
+    from kcv_train.data.splits.opening import open_splits
+    from kcv_train.data.splits.types import IndexedStore
 
     imported, start, cpu_start = peak_megabytes(), time.perf_counter(), time.process_time()
     splits = open_splits(Config(data=path))
@@ -96,8 +96,8 @@ def time_reading(path: pathlib.Path, reads: int = 10_000) -> None:
     import tensorflow as tf
 
     from kcv_train.config import Config
-    from kcv_train.data.split import IndexedStore
-    from kcv_train.data.splits import find_splits
+    from kcv_train.data.splits.opening import find_splits
+    from kcv_train.data.splits.types import IndexedStore
 
     store = find_splits(Config(data=path))["train"].store
     assert isinstance(store, IndexedStore)

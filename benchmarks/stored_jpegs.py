@@ -40,7 +40,7 @@ def as_folders(jpegs: list[pathlib.Path], folder: pathlib.Path) -> str:
 
 
 def as_tfrecords(jpegs: list[pathlib.Path], folder: pathlib.Path) -> str:
-    from kcv_train.data import records
+    from kcv_train.data.pack import tfrecord_writer
 
     names = [f"{label:04}" for label in range(CLASSES)]
 
@@ -48,12 +48,14 @@ def as_tfrecords(jpegs: list[pathlib.Path], folder: pathlib.Path) -> str:
         path = jpegs[number]
         with Image.open(path) as image:
             label = number % CLASSES
-            return records.example(path.read_bytes(), image.size, [label], names, path.name)
+            return tfrecord_writer.example(path.read_bytes(), image.size, [label], names, path.name)
 
     folder.mkdir()
     for shard in range(_SHARDS):
         examples = map(example, range(shard, len(jpegs), _SHARDS))
-        records.write_shard(str(folder), records.shard_name("train", shard, _SHARDS), examples)
+        tfrecord_writer.write_shard(
+            str(folder), tfrecord_writer.shard_name("train", shard, _SHARDS), examples
+        )
     return str(folder)
 
 

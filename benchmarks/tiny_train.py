@@ -14,24 +14,25 @@ def _tiny(
 ) -> Any:
     from keras import layers
 
-    from kcv_train.models import parts
+    from kcv_train.models.architectures import common
 
-    x = parts.symmetric_scaling(images)
+    x = common.symmetric_scaling(images)
     for filters in (8, width):
         x = layers.Conv2D(filters, 3, strides=2, use_bias=not batch_norm)(x)
         x = layers.BatchNormalization(momentum=0.9)(x) if batch_norm else x
         x = layers.Activation("silu")(x)
     x = layers.GlobalAveragePooling2D()(x)
-    return parts.logits(layers.Dropout(dropout)(x) if dropout else x, classes, "glorot_uniform")
+    return common.logits(layers.Dropout(dropout)(x) if dropout else x, classes, "glorot_uniform")
 
 
 def add_tiny_model() -> Any:
     """Returns the function that listed the models before."""
-    from kcv_train.models import catalog, parts
+    from kcv_train.models import registry
+    from kcv_train.models.architectures import common
 
-    stock = catalog._architectures
-    tiny = parts.Architecture(_tiny, ("dropout", "batch_norm", "width"))
-    catalog._architectures = lambda: {**stock(), "Tiny": tiny}
+    stock = registry._architectures
+    tiny = common.Architecture(_tiny, ("dropout", "batch_norm", "width"))
+    registry._architectures = lambda: {**stock(), "Tiny": tiny}
     return stock
 
 

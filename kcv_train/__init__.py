@@ -6,17 +6,17 @@ Importing this package loads neither Keras nor TensorFlow, so the backend can st
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kcv_train.models import registration as _registration
+from kcv_train._compat import import_hook as _registration
 
 if TYPE_CHECKING:
     from kcv_train import data, layers, schedules
     from kcv_train.api import find_learning_rate, train
     from kcv_train.config import Config
     from kcv_train.errors import RunError, UsageError
-    from kcv_train.exporting.api import export
+    from kcv_train.exporting.exporter import export
     from kcv_train.inference.evaluation import evaluate
     from kcv_train.inference.prediction import predict
-    from kcv_train.reporting.api import report
+    from kcv_train.reporting.reporter import report
     from kcv_train.tasks.api import train_task
 
 __version__ = "0.1.0"
@@ -45,8 +45,8 @@ _HOMES = {
     "train_task": "tasks.api",
     "evaluate": "inference.evaluation",
     "predict": "inference.prediction",
-    "export": "exporting.api",
-    "report": "reporting.api",
+    "export": "exporting.exporter",
+    "report": "reporting.reporter",
 }
 
 _registration.register_with_keras()

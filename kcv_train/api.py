@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from kcv_train import request as requests
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
 from kcv_train.recipe import Recipe
+from kcv_train.training import request as requests
 
 if TYPE_CHECKING:
-    from kcv_train.training.rate_test import RateTest
-    from kcv_train.training.run import Run
+    from kcv_train.training.result import Run
+    from kcv_train.training.tools.lr_finder import RateTest
 
 
 def train(
@@ -98,9 +98,9 @@ def find_learning_rate(
         """Skips what a recipe does with a finished run."""
 
     def start(config: Config, *_: Any, **__: Any) -> NoReturn:
-        from kcv_train.training import rate_test
+        from kcv_train.training.tools import lr_finder
 
-        raise Found(rate_test.run(request.origin, config, request.extras(), request.among))
+        raise Found(lr_finder.run(request.origin, config, request.extras(), request.among))
 
     try:
         request.carried_out_by(start)

@@ -10,10 +10,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from kcv_train import fields
 from kcv_train.augment import device, draws
 from kcv_train.augment.draws import Tensor
-from kcv_train.config import parse
+from kcv_train.config import parse, parsers
 from kcv_train.errors import UsageError
 
 __all__ = ["CutMix", "MixUp", "RandAugment", "RandomCropAndResize"]
@@ -130,7 +129,7 @@ class RandomCropAndResize(_Augmentation):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        size = fields.checked(fields.size, target_size, "target_size")
+        size = parsers.checked(parsers.size, target_size, "target_size")
         area = parse("crop_area", crop_area_factor, "crop_area_factor")
         aspect = parse("crop_aspect", aspect_ratio_factor, "aspect_ratio_factor")
         settings = {"target_size": size, "crop_area_factor": area, "aspect_ratio_factor": aspect}
@@ -173,7 +172,7 @@ class RandAugment(_Augmentation):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        levels = fields.checked(fields.interval(fields.number(-1e9)), value_range, "value_range")
+        levels = parsers.checked(parsers.interval(parsers.number(-1e9)), value_range, "value_range")
         if levels[0] == levels[1]:
             raise UsageError(f"`value_range` must span something, as (0, 255) does, not {levels}.")
         settings = {
@@ -181,7 +180,7 @@ class RandAugment(_Augmentation):
                 "randaugment_rounds", augmentations_per_image, "augmentations_per_image"
             ),
             "magnitude": parse("randaugment_magnitude", magnitude, "magnitude"),
-            "rate": fields.checked(fields.number(0, 1, above=True), rate, "rate"),
+            "rate": parsers.checked(parsers.number(0, 1, above=True), rate, "rate"),
         }
         super().__init__(seed, {"value_range": levels, **settings}, **kwargs)
         self._levels = levels
@@ -202,7 +201,7 @@ class _Mixing(_Augmentation):
     _cuts: bool
 
     def __init__(self, alpha: float, seed: int | None, **kwargs: Any) -> None:
-        alpha = fields.checked(fields.number(above=True), alpha, "alpha")
+        alpha = parsers.checked(parsers.number(above=True), alpha, "alpha")
         super().__init__(seed, {"alpha": alpha}, **kwargs)
         self._alphas = (alpha, 0.0) if self._cuts else (0.0, alpha)
 

@@ -10,9 +10,9 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kcv_train import fields, log
-from kcv_train.config import SETTINGS, Config, parse
+from kcv_train.config import SETTINGS, Config, parse, parsers
 from kcv_train.errors import UsageError, did_you_mean
+from kcv_train.utils import log
 
 Values = Mapping[str, Any]
 
@@ -30,7 +30,7 @@ class Option:
     """
 
     help: str
-    kind: fields.Kind = str
+    kind: parsers.Kind = str
     default: Any = None
     settings: Callable[[Any], Values] | None = None
     idle: bool = False
@@ -84,7 +84,7 @@ class Recipe:
             flag = spellings[spelling]
             meant: Values = {flag: text} if isinstance(flag, str) else {}
             if isinstance(flag, Option):
-                options[spelling] = fields.checked(flag.kind, text, spelling)
+                options[spelling] = parsers.checked(flag.kind, text, spelling)
                 meant = flag.settings(options[spelling]) if flag.settings else {}
                 if flag.idle:
                     log.info(f"--{spelling} has no effect here. {flag.help}")

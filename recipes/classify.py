@@ -11,15 +11,15 @@ Note:      There are no pretrained YOLOv5 weights here, so those models train fr
 
 from kcv_train.cli.main import main
 from kcv_train.config import Config
-from kcv_train.fields import boolean, boolean_or_path, integer, number, path, text
+from kcv_train.config.parsers import boolean, boolean_or_path, integer, number, path, text
+from kcv_train.integrations.common_flags import WORKERS
+from kcv_train.integrations.yolov5 import yolov5_flags
 from kcv_train.recipe import Option, Recipe
-from kcv_train.scripts import yolo
-from kcv_train.scripts.options import WORKERS
 
 RECIPE = Recipe(
     name="classify",
     config=Config(
-        model_name=yolo.DEFAULT_MODEL,
+        model_name=yolov5_flags.DEFAULT_MODEL,
         pretrained=True,
         data="imagenette160",
         image_size=(224, 224),
@@ -53,7 +53,7 @@ RECIPE = Recipe(
             "A YOLOv5 or torchvision name, one from `kcv-train models`, or weights to start from.",
             text,
             "yolov5s-cls.pt",
-            yolo.model,
+            yolov5_flags.model,
         ),
         "data": "data",
         "epochs": "epochs",
@@ -69,7 +69,7 @@ RECIPE = Recipe(
         ),
         "cache": Option(
             "Keep the images at hand: ram, which a bare --cache means, disk or none.",
-            yolo.cache,
+            yolov5_flags.cache,
             "none",
             lambda place: {"cache": place},
             bare="ram",
@@ -80,8 +80,10 @@ RECIPE = Recipe(
             settings=lambda device: {} if device == "" else {"gpus": device},
         ),
         "workers": WORKERS,
-        "project": Option("Folder that holds the run folders.", path, yolo.PROJECT),
-        "name": Option("Name of the run folder; later runs get NAME2, NAME3, ...", text, yolo.NAME),
+        "project": Option("Folder that holds the run folders.", path, yolov5_flags.PROJECT),
+        "name": Option(
+            "Name of the run folder; later runs get NAME2, NAME3, ...", text, yolov5_flags.NAME
+        ),
         "exist_ok": Option(
             "Use PROJECT/NAME itself. Another run in it moves to its replaced/.", boolean, False
         ),
@@ -94,7 +96,7 @@ RECIPE = Recipe(
         ),
         "optimizer": Option(
             "SGD (with Nesterov's momentum), Adam, AdamW, RMSProp or LAMB.",
-            yolo.optimizer,
+            yolov5_flags.optimizer,
             "Adam",
             lambda name: {"optimizer": name},
         ),
@@ -115,9 +117,9 @@ RECIPE = Recipe(
         "verbose": Option("End with each class's accuracy.", boolean, False),
         "seed": "seed",
     },
-    sift=yolo.one_folder,
-    adapt=yolo.adapt,
-    around=yolo.around,
+    sift=yolov5_flags.one_folder,
+    adapt=yolov5_flags.adapt,
+    around=yolov5_flags.around,
 )
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ Note:      The first epoch fits the classifier on cached features. On a CPU that
 import dataclasses
 import re
 
-from kcv_train import machine, recipe
+from kcv_train import recipe
 from kcv_train.cli.main import main
 from kcv_train.config import Config
 from kcv_train.models import weights_hint
 from kcv_train.recipe import Recipe, Values
+from kcv_train.runtime import machine
 
 BACKBONE = "DINOv2_S14"
 

@@ -17,10 +17,10 @@ Note:      --lr is never scaled. Its default suits a total batch of 16,384; at o
 
 from kcv_train.cli.main import main
 from kcv_train.config import Config
-from kcv_train.fields import Choice, boolean, number, path, text
+from kcv_train.config.parsers import Choice, boolean, number, path, text
+from kcv_train.integrations import gluoncv
+from kcv_train.integrations.common_flags import WORKERS
 from kcv_train.recipe import Option, Recipe
-from kcv_train.scripts import gluon
-from kcv_train.scripts.options import WORKERS
 
 _INDEX = Option(
     "No index is needed; one that lies beside its .rec, with the same name, is used.", idle=True
@@ -59,7 +59,7 @@ RECIPE = Recipe(
         log_every_steps=50,
     ),
     flags={
-        "model": Option("A name such as resnet50_v1b. Required.", text, settings=gluon.model),
+        "model": Option("A name such as resnet50_v1b. Required.", text, settings=gluoncv.model),
         "data_dir": "data",
         "use_rec": Option(
             "Read RecordIO: --rec_train, or else the .rec files in --data_dir.",
@@ -73,8 +73,8 @@ RECIPE = Recipe(
         "batch_size": "batch_size",
         "dtype": Option(
             "Type of the arithmetic; chosen from the hardware if not given.",
-            Choice(*gluon.PRECISIONS),
-            settings=lambda dtype: {"precision": gluon.PRECISIONS[dtype]},
+            Choice(*gluoncv.PRECISIONS),
+            settings=lambda dtype: {"precision": gluoncv.PRECISIONS[dtype]},
         ),
         "gpus": Option(
             "Numbers of the GPUs to use, such as 0,1; cpu or '' for none. All if not given.",
@@ -94,9 +94,9 @@ RECIPE = Recipe(
         "wd": "weight_decay",
         "lr_mode": Option(
             "How the rate falls.",
-            Choice(*gluon.SCHEDULES),
+            Choice(*gluoncv.SCHEDULES),
             "step",
-            lambda mode: {"learning_rate_schedule": gluon.SCHEDULES[mode]},
+            lambda mode: {"learning_rate_schedule": gluoncv.SCHEDULES[mode]},
         ),
         "lr_poly_power": "polynomial_power",
         "lr_decay": "step_factor",
@@ -122,9 +122,9 @@ RECIPE = Recipe(
             idle=True,
         ),
     },
-    sift=gluon.one_source,
+    sift=gluoncv.one_source,
     implied={"warmup_steps_percentage": {"warmup_epochs": None}},
-    around=gluon.around,
+    around=gluoncv.around,
 )
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ Note:      The batch is 2,048 on any hardware. Where that does not fit, --global
 
 from kcv_train.cli.main import main
 from kcv_train.config import Config
+from kcv_train.integrations import batch_scaling
 from kcv_train.recipe import Recipe
-from kcv_train.scripts import published
 
 _CONFIG = Config(
     model_name="ResNet50_v1b",
@@ -44,7 +44,7 @@ _CONFIG = Config(
     eval_crop=0.95,
     eval_interpolation="bicubic",
 )
-RECIPE = Recipe("imagenet_resnet50_a3", _CONFIG, adapt=published.rescaled(_CONFIG))
+RECIPE = Recipe("imagenet_resnet50_a3", _CONFIG, adapt=batch_scaling.rescaled(_CONFIG))
 
 if __name__ == "__main__":
     main(RECIPE)

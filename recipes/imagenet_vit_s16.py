@@ -12,8 +12,8 @@ Note:      The batch is 1,024 on any hardware. Where that does not fit, --global
 
 from kcv_train.cli.main import main
 from kcv_train.config import Config
+from kcv_train.integrations import batch_scaling
 from kcv_train.recipe import Recipe
-from kcv_train.scripts import published
 
 _CONFIG = Config(
     model_name="ViT_S16",
@@ -42,7 +42,7 @@ _CONFIG = Config(
     eval_crop=224 / 256,
     eval_interpolation="bilinear",
 )
-RECIPE = Recipe("imagenet_vit_s16", _CONFIG, adapt=published.rescaled(_CONFIG))
+RECIPE = Recipe("imagenet_vit_s16", _CONFIG, adapt=batch_scaling.rescaled(_CONFIG))
 
 if __name__ == "__main__":
     main(RECIPE)

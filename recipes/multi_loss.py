@@ -9,12 +9,12 @@ Note:      To train your own task, copy this file or call kcv_train.train_task.
 
 from typing import Any
 
-from kcv_train import fields, origin
 from kcv_train.cli.main import main
-from kcv_train.config import Config, changes
+from kcv_train.config import Config, changes, parsers
 from kcv_train.recipe import Option, Recipe, Values
+from kcv_train.runs import origin
 from kcv_train.tasks.api import start
-from kcv_train.tasks.task import Task
+from kcv_train.training.workloads.multi_loss.task import Task
 
 SIDE, DISCS = 32, 3
 
@@ -109,10 +109,10 @@ RECIPE = Recipe(
     name="multi_loss",
     config=Config(data="moving discs", model_name="U-Net", optimizer="adam", histograms=True),
     flags={
-        "steps": Option("Batches to train on.", fields.integer(1), 600),
-        "steps_per_epoch": Option("Steps between evaluations.", fields.integer(1), 200),
-        "batch_size": Option("Triplets per step over all devices.", fields.integer(1), 16),
-        "learning_rate": Option("The constant rate.", fields.number(above=True), 2e-3),
+        "steps": Option("Batches to train on.", parsers.integer(1), 600),
+        "steps_per_epoch": Option("Steps between evaluations.", parsers.integer(1), 200),
+        "batch_size": Option("Triplets per step over all devices.", parsers.integer(1), 16),
+        "learning_rate": Option("The constant rate.", parsers.number(above=True), 2e-3),
     },
     classifies=False,
     around=run,

@@ -16,8 +16,8 @@ import sys
 
 from kcv_train.cli.main import main
 from kcv_train.config import Config
+from kcv_train.integrations.sagemaker import arguments, container, training_job
 from kcv_train.recipe import Recipe
-from kcv_train.sagemaker import arguments, container, job
 
 RECIPE = Recipe(
     name="sagemaker_transfer",
@@ -63,7 +63,7 @@ RECIPE = Recipe(
         **container.OPTIONS,
     },
     adapt=container.defaults,
-    around=job.around,
+    around=training_job.around,
 )
 
 if __name__ == "__main__":

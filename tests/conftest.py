@@ -2,34 +2,28 @@
 
 import gc
 import os
-import pathlib
 import random
 
 import pytest
+import tiny_train
+from support import SHARED_DATA, missing
+
+import kcv_train
 
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The tests already run side by side.
 gc.set_threshold(100_000)  # As the command does.
 
-SHARED_DATA = pathlib.Path(__file__).resolve().parents[2] / "shared" / "data"
-
 
 def pytest_collection_modifyitems(items):
     """Whole runs go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "training")
+    items.sort(key=lambda item: not {"training", "runtime"} & set(item.path.parts[-3:]))
 
 
 def pytest_runtest_setup(item):
     """Keras draws its initialisers' seeds from `random`, so weights do not depend on test order."""
     random.seed(0)
-
-
-def missing(reason):
-    """Skips a test for want of something that CI always has."""
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
@@ -52,3 +46,46 @@ def keras_cv():
 def private_cache(tmp_path_factory):
     """Keeps record counts and disk caches out of the user's own cache folder."""
     os.environ["KCV_TRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module")
+def tiny_model():
+    """Registers "Tiny", so that whole runs take seconds."""
+    from kcv_train.models import registry
+
+    family = tiny_train.add_tiny_model()
+    yield
+    registry.FAMILIES.remove(family)
+
+
+@pytest.fixture(scope="session")
+def records(tmp_path_factory):
+    """48 training and 21 validation pictures of 4 classes, as ImageNet-format TFRecords."""
+    from kcv_train.data import demo
+
+    folder = str(tmp_path_factory.mktemp("records"))
+    demo.write_demo_records(folder, image_size=24, classes=4, train=48, validation=21)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def settings(records, tiny_model):
+    """Six steps an epoch."""
+    return dict(
+        data=records,
+        model_name="Tiny",
+        image_size=16,
+        batch_size=8,
+        epochs=2,
+        initial_learning_rate=0.02,
+        precision="float32",
+        randaugment_rounds=0,
+        report=False,
+        batch_norm_batches=0,
+    )
+
+
+@pytest.fixture
+def train(settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda **changes: kcv_train.train(**{**settings, **changes})

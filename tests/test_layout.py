@@ -2,18 +2,17 @@
 
 import ast
 import os
-import pathlib
 import re
 import runpy
 import subprocess
 import sys
 
 import pytest
+from support import CHECKOUT
 
 pytestmark = pytest.mark.core
 
-ROOT = pathlib.Path(__file__).parents[1]
-PACKAGE = ROOT / "kcv_train"
+PACKAGE = CHECKOUT / "kcv_train"
 
 #: Modules of `training` about devices and storage, which inference and the report need too.
 PLATFORM = {f"training.{name}" for name in ("backend", "devices", "hardware", "storage")}
@@ -60,14 +59,14 @@ def imported_by(path):
 
 def test_imports_go_one_way():
     wrong = []
-    for folder, base in ((PACKAGE, PACKAGE), (ROOT / "recipes", ROOT)):
+    for folder, base in ((PACKAGE, PACKAGE), (CHECKOUT / "recipes", CHECKOUT)):
         for path in folder.rglob("*.py"):
             own = part_of(path.relative_to(base).with_suffix("").parts)
             assert own in ROW, f"Give {own} a place in ORDER."
             for name in imported_by(path):
                 other = part_of(name.split(".")[1:])
                 if other != own and ROW.get(other, 0) <= ROW[own]:
-                    wrong.append(f"{path.relative_to(ROOT)} imports {name}")
+                    wrong.append(f"{path.relative_to(CHECKOUT)} imports {name}")
     assert not wrong
 
 
@@ -94,12 +93,12 @@ for name in COMMANDS:
 
 
 def test_the_flag_reference_is_current():
-    page = runpy.run_path(ROOT / "docs" / "make_flags.py")["page"]()
-    assert (ROOT / "docs" / "flags.md").read_text() == page, "Run python docs/make_flags.py"
+    page = runpy.run_path(CHECKOUT / "docs" / "make_flags.py")["page"]()
+    assert (CHECKOUT / "docs" / "flags.md").read_text() == page, "Run python docs/make_flags.py"
 
 
 def test_links_in_the_manual_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")):
         prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
@@ -124,5 +123,5 @@ keras.ops.ones(1)
 
 def test_the_source_in_a_clone_finds_its_recipes():
     code = "from kcv_train import recipe; print(*recipe.names())"
-    done = subprocess.run([sys.executable, "-S", "-c", code], cwd=ROOT, capture_output=True)
+    done = subprocess.run([sys.executable, "-S", "-c", code], cwd=CHECKOUT, capture_output=True)
     assert b"finetune" in done.stdout.split(), done.stderr

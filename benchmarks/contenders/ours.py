@@ -6,16 +6,17 @@ from typing import Any
 
 import kcv_train
 from contenders import BATCH_SIZE, CLASSES, LEARNING_RATE, MOMENTUM, SIDE, SMOOTHING, Tick, drain
-from kcv_train import models, recipe
-from kcv_train.training import backend
+from kcv_train import recipe
+from kcv_train.models import registry
+from kcv_train.runtime import backend
 
 
 def batches(
     data: pathlib.Path, batch_size: int = BATCH_SIZE, deferred: bool = False, **settings: Any
 ) -> Any:
     """The ImageNet recipe's training batches, unless `settings` change them."""
-    from kcv_train.data.pipeline import Pipeline
-    from kcv_train.data.splits import open_split
+    from kcv_train.data.pipeline.batches import Pipeline
+    from kcv_train.data.splits.opening import open_split
 
     config = recipe.find("imagenet").config
     config = config.replace(data=data, validation_data=data, image_size=SIDE, **settings)
@@ -62,15 +63,15 @@ def bare_fit(
     import keras
     import tensorflow as tf
 
-    from kcv_train.training import batch_norms
+    from kcv_train.training.engine import batch_norm
 
     keras.config.set_dtype_policy(precision)
     images = tf.random.uniform((batch_size, side, side, 3), 0, 255)
     constant = tf.data.Dataset.from_tensors((images, tf.eye(batch_size, CLASSES))).repeat()
-    model = models.build(model_name, CLASSES, (side, side), {})
+    model = registry.build(model_name, CLASSES, (side, side), {})
     loss = keras.losses.CategoricalCrossentropy(label_smoothing=SMOOTHING)
     model.compile(keras.optimizers.SGD(LEARNING_RATE, MOMENTUM), loss, metrics=["accuracy"])
-    with batch_norms.fused(model.layers if fused else []):
+    with batch_norm.fused(model.layers if fused else []):
         model.fit(constant, steps_per_epoch=10**6, callbacks=[callback], shuffle=False, verbose=0)
 
 

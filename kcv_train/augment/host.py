@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from kcv_train.augment import draws, packed
+from kcv_train.augment import draws, packed_pixels
 from kcv_train.augment.draws import GREY, MEAN_COLOUR, Mixes, Op, Turns
 
 
@@ -45,7 +45,7 @@ def to_uint8(image: tf.Tensor) -> tf.Tensor:
     return image if image.dtype == tf.uint8 else tf.cast(image + 0.5, tf.uint8)
 
 
-@packed.kernel
+@packed_pixels.kernel
 def _turn(images: tf.Tensor, turns: Turns) -> tf.Tensor:
     for name, move in _MOVES.items():
         if name in turns:
@@ -69,14 +69,14 @@ def _lines(images: tf.Tensor, boxes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reshape(images, [count, height, width * 3]), inside
 
 
-@packed.kernel
+@packed_pixels.kernel
 def _erase(images: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
     lines, inside = _lines(images, boxes)
     fill = tf.constant(MEAN_COLOUR * images.shape[2], tf.uint8)
     return tf.reshape(tf.where(inside, fill, lines), images.shape)
 
 
-@packed.kernel
+@packed_pixels.kernel
 def _mix(images: tf.Tensor, partners: tf.Tensor, boxes: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
     lines, inside = _lines(images, boxes)
     mine, theirs = tf.cast(lines, tf.float32), tf.cast(tf.gather(lines, partners), tf.float32)
@@ -84,7 +84,7 @@ def _mix(images: tf.Tensor, partners: tf.Tensor, boxes: tf.Tensor, shares: tf.Te
     return tf.reshape(to_uint8(mixed), images.shape)
 
 
-@packed.kernel
+@packed_pixels.kernel
 def _rand_augment(
     image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor, flip: tf.Tensor
 ) -> tf.Tensor:
@@ -96,51 +96,55 @@ def _rand_augment(
         branches = [functools.partial(op, pixels, amounts[index]) for op in all_ops]
         return index + 1, tf.switch_case(ops[index], branches, default=lambda: pixels)
 
-    pixels = tf.reshape(packed.from_image(image, flip), [-1])
+    pixels = tf.reshape(packed_pixels.from_image(image, flip), [-1])
     _, pixels = tf.while_loop(lambda index, _: index < ops.shape[0], one_round, (0, pixels))
-    return packed.to_image(pixels, image.shape)
+    return packed_pixels.to_image(pixels, image.shape)
 
 
 def _auto_contrast(pixels: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-    return packed.pack(packed.stretched(pixels))
+    return packed_pixels.pack(packed_pixels.stretched(pixels))
 
 
 def _equalize(pixels: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
     def rarest(counts: tf.Tensor) -> tf.Tensor:
         return tf.reduce_min(tf.where(counts > 0, counts, pixels.shape[0]), axis=1)
 
-    return packed.equalize(pixels, rarest)
+    return packed_pixels.equalize(pixels, rarest)
 
 
 def _solarize(pixels: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
-    raised = [tf.minimum(channel + amounts[0], 255) for channel in packed.channels(pixels)]
-    return packed.pack(
+    raised = [tf.minimum(channel + amounts[0], 255) for channel in packed_pixels.channels(pixels)]
+    return packed_pixels.pack(
         [tf.where(channel < amounts[1], channel, 255 - channel) for channel in raised]
     )
 
 
 def _color(pixels: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
-    channels = packed.channels(pixels)
+    channels = packed_pixels.channels(pixels)
     grey = sum(weight * channel for weight, channel in zip(GREY, channels, strict=True))
-    return packed.pack([channel + amounts[0] * (grey - channel) for channel in channels])
+    return packed_pixels.pack([channel + amounts[0] * (grey - channel) for channel in channels])
 
 
 def _contrast(pixels: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
     factor = amounts[0]
-    sums = [packed.reduced(tf.reduce_sum, one) for one in packed.channels(pixels)]
-    pairs = zip(packed.channels(pixels), sums, strict=True)
-    return packed.pack([x * factor + total / x.shape[0] * (1 - factor) for x, total in pairs])
+    sums = [packed_pixels.reduced(tf.reduce_sum, one) for one in packed_pixels.channels(pixels)]
+    pairs = zip(packed_pixels.channels(pixels), sums, strict=True)
+    return packed_pixels.pack(
+        [x * factor + total / x.shape[0] * (1 - factor) for x, total in pairs]
+    )
 
 
 def _brightness(pixels: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
-    return packed.pack([channel + amounts[0] for channel in packed.channels(pixels)])
+    return packed_pixels.pack([channel + amounts[0] for channel in packed_pixels.channels(pixels)])
 
 
 def _slide(shape: tuple[int, int], op: Op, pixels: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
     axis = int(op in (Op.SHEAR_X, Op.TRANSLATE_X))
     lines = tf.range(shape[1 - axis], dtype=tf.float32)
     per_amount = lines if op in (Op.SHEAR_X, Op.SHEAR_Y) else tf.zeros_like(lines) - shape[axis]
-    return tf.reshape(packed.slide(tf.reshape(pixels, shape), amounts[0] * per_amount, axis), [-1])
+    return tf.reshape(
+        packed_pixels.slide(tf.reshape(pixels, shape), amounts[0] * per_amount, axis), [-1]
+    )
 
 
 _COLOUR_OPS = (_auto_contrast, _equalize, _solarize, _color, _contrast, _brightness)  # As in `Op`.

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from kcv_train.cli import commands, output
+from kcv_train.cli import output
+from kcv_train.cli.command import Command
 from kcv_train.cli.flags import Flag, of_setting
 from kcv_train.config import Config
 from kcv_train.inference import options
@@ -30,7 +31,7 @@ def _run(given: dict[str, Any], model: str) -> int:
     return 0
 
 
-COMMAND = commands.Command(
+COMMAND = Command(
     "evaluate MODEL --data PATH",
     "Score a run folder, a .keras file or hf://owner/name on labelled images.",
     {

@@ -6,10 +6,11 @@ import sys
 from typing import Any
 
 from kcv_train.cli import output
-from kcv_train.cli.commands import Command
+from kcv_train.cli.command import Command
 from kcv_train.cli.evaluate import SHARED_FLAGS
 from kcv_train.cli.flags import Flag
-from kcv_train.exporting import api, formats, summary
+from kcv_train.exporting import export_summary, exporter
+from kcv_train.exporting.formats import catalog
 from kcv_train.inference import options
 
 
@@ -17,8 +18,8 @@ def _run(given: dict[str, Any], model: str) -> int:
     as_json = given.pop("json", False)
     if "keras" not in sys.modules:  # The converters need it, and this saves a second process.
         os.environ["KERAS_BACKEND"] = "tensorflow"
-    result = api.export(model, **given)
-    output.write([json.dumps(result) if as_json else summary.text(result)])
+    result = exporter.export(model, **given)
+    output.write([json.dumps(result) if as_json else export_summary.text(result)])
     return 0
 
 
@@ -26,11 +27,13 @@ COMMAND = Command(
     "export MODEL --format F --output PATH",
     "Write a model with its resize, crop and class names inside, and check it against predict.",
     {
-        "format": Flag(f"One of: {', '.join(formats.SUFFIXES)}. By default, as --output ends."),
+        "format": Flag(f"One of: {', '.join(catalog.SUFFIXES)}. By default, as --output ends."),
         "output": Flag("File to write; for saved_model, the folder of its versions. Required."),
-        "precision": Flag(f"For litert, one of: {', '.join(formats.PRECISIONS)}.", "float32"),
+        "precision": Flag(f"For litert, one of: {', '.join(catalog.PRECISIONS)}.", "float32"),
         "data": Flag("Images to check and calibrate on, labelled or not; else the run's own."),
-        "check_images": Flag("Most images on which to compare with predict.", api.CHECK_IMAGES),
+        "check_images": Flag(
+            "Most images on which to compare with predict.", exporter.CHECK_IMAGES
+        ),
         "json": Flag("Print one JSON object.", False, boolean=True),
         **{name: SHARED_FLAGS[name] for name in options.SETTINGS["export"]},
     },

@@ -7,8 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from kcv_train import fields
-from kcv_train.config import SETTINGS, Config
+from kcv_train.config import SETTINGS, Config, parsers
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.recipe import Option, Recipe
 
@@ -42,11 +41,11 @@ def of_recipe(recipe: Recipe) -> dict[str, Flag]:
     return known
 
 
-def _of_kind(kind: fields.Kind, help: str, default: Any, bare: str | None = None) -> Flag:
+def _of_kind(kind: parsers.Kind, help: str, default: Any, bare: str | None = None) -> Flag:
     if options := getattr(kind, "options", None):
         help = f"{help} One of: {', '.join(options)}."
-    bare = "true" if kind is fields.boolean_or_path else bare
-    return Flag(help, default, kind is fields.boolean, bare)
+    bare = "true" if kind is parsers.boolean_or_path else bare
+    return Flag(help, default, kind is parsers.boolean, bare)
 
 
 def parse(
@@ -91,7 +90,7 @@ def _in_absl_spelling(
         elif negated and negated.bare == "true":
             name, equals, value = name[2:], "=", "false"
         if name in known and known[name].boolean and equals:
-            value = str(fields.checked(fields.boolean, value, name))
+            value = str(parsers.checked(parsers.boolean, value, name))
         result.append(f"--{name}{equals}{value}")
     return result + waiting
 
@@ -99,7 +98,9 @@ def _in_absl_spelling(
 def _next_value(name: str, flag: Flag, waiting: list[str]) -> tuple[str, str]:
     """Returns "=" and the flag's value, which it takes from `waiting` if it is there."""
     if flag.boolean:
-        return ("=", waiting.pop(0)) if waiting and waiting[0].lower() in fields.TRUTH else ("", "")
+        return (
+            ("=", waiting.pop(0)) if waiting and waiting[0].lower() in parsers.TRUTH else ("", "")
+        )
     if waiting and not waiting[0].startswith("--"):
         return "=", waiting.pop(0)
     if flag.bare is None:

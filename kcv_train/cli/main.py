@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import kcv_train
-from kcv_train import log
 from kcv_train import recipe as recipes
-from kcv_train.cli import commands, flags
+from kcv_train.cli import flags
+from kcv_train.cli.command import Command
 from kcv_train.errors import RunError, UsageError, did_you_mean
 from kcv_train.recipe import Recipe
-from kcv_train.training import backend
+from kcv_train.runtime import backend
+from kcv_train.utils import log
 
 COMMANDS = ("train", "evaluate", "predict", "export", "report", "check", "pack", "models")
 
@@ -97,11 +98,9 @@ def _dispatch(arguments: list[str], recipe: Recipe | None) -> int:
     return chosen.run(given, *paths)
 
 
-def command(name: str, recipe: Recipe | None = None) -> commands.Command:
-    if name == "train":
-        return commands.train(recipe)
-    simple = {"check": commands.CHECK, "pack": commands.PACK}
-    return simple.get(name) or importlib.import_module(f"kcv_train.cli.{name}").COMMAND
+def command(name: str, recipe: Recipe | None = None) -> Command:
+    module = importlib.import_module(f"kcv_train.cli.{name}")
+    return module.command(recipe) if name == "train" else module.COMMAND
 
 
 def _recipe_flag(arguments: list[str]) -> str | None:

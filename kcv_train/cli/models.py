@@ -3,9 +3,9 @@
 from typing import Any
 
 from kcv_train.cli import output
-from kcv_train.cli.commands import Command
+from kcv_train.cli.command import Command
 from kcv_train.config import Config
-from kcv_train.training import backend
+from kcv_train.runtime import backend
 
 
 def _run(given: dict[str, Any]) -> int:

@@ -4,14 +4,16 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from kcv_train import fields, log
-from kcv_train.cli import commands, output
+from kcv_train.cli import output
+from kcv_train.cli.command import Command
 from kcv_train.cli.evaluate import SHARED_FLAGS
 from kcv_train.cli.flags import Flag
+from kcv_train.config import parsers
 from kcv_train.errors import UsageError
-from kcv_train.inference import writing
+from kcv_train.inference import prediction_formats
 from kcv_train.inference.prediction import Prediction, predict
-from kcv_train.wording import plural, printable
+from kcv_train.utils import log
+from kcv_train.utils.text import plural, printable
 
 
 def _run(given: dict[str, Any], model: str, *paths: str) -> int:
@@ -19,8 +21,10 @@ def _run(given: dict[str, Any], model: str, *paths: str) -> int:
     if len(asked) > 1:
         raise UsageError("Choose one of --json and --csv.")
     if (target := given.pop("output", None)) is not None:
-        output.require_usable(target := fields.checked(fields.path, target, "output"))
-    lines = writing.FORMATS[asked[0] if asked else output.format_of(target or "") or "table"]
+        output.require_usable(target := parsers.checked(parsers.path, target, "output"))
+    lines = prediction_formats.FORMATS[
+        asked[0] if asked else output.format_of(target or "") or "table"
+    ]
     predictions = predict(model, paths, stream=True, **given)
     counts: collections.Counter[bool] = collections.Counter()
 
@@ -39,7 +43,7 @@ def _run(given: dict[str, Any], model: str, *paths: str) -> int:
     return 1 if failed else 0
 
 
-COMMAND = commands.Command(
+COMMAND = Command(
     "predict MODEL PATH...",
     "Classify image files, folders or patterns. Exits 1 if any cannot be read.",
     {

@@ -3,14 +3,14 @@
 from typing import Any
 
 from kcv_train.cli import output
-from kcv_train.cli.commands import Command
+from kcv_train.cli.command import Command
 from kcv_train.cli.flags import Flag
 
 
 def _report(given: dict[str, Any], *runs: str) -> int:
-    from kcv_train.reporting import api
+    from kcv_train.reporting import reporter
 
-    output.write([api.write(runs, given.get("output"), spare_accelerators=True)])
+    output.write([reporter.write(runs, given.get("output"), spare_accelerators=True)])
     return 0
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image, ImageDraw
 
-from kcv_train.data import records
+from kcv_train.data.pack import tfrecord_writer
 from kcv_train.errors import UsageError
 
 _COLOURS = {
@@ -68,7 +68,7 @@ def _examples(
         picture, file = _picture(label, side, rng), io.BytesIO()
         picture.save(file, "JPEG", quality=90)
         filename = f"{shard}_{number}.JPEG"
-        yield records.example(file.getvalue(), picture.size, [label], names, filename)
+        yield tfrecord_writer.example(file.getvalue(), picture.size, [label], names, filename)
 
 
 def write_demo_records(
@@ -95,5 +95,5 @@ def write_demo_records(
         labels = rng.permutation(count) % classes
         shards = -(-count // _RECORDS_PER_SHARD)
         for index, part in enumerate(np.array_split(labels, shards) if count else ()):
-            name = records.shard_name(split, index, shards)
-            records.write_shard(folder, name, _examples(name, part, image_size, rng))
+            name = tfrecord_writer.shard_name(split, index, shards)
+            tfrecord_writer.write_shard(folder, name, _examples(name, part, image_size, rng))

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kcv_train.augment.steps import Augment
+from kcv_train.augment.sequence import Augment
 from kcv_train.config import Config
-from kcv_train.data.damage import Damage
-from kcv_train.data.headers import RAW_MAGIC
-from kcv_train.data.order import Order
-from kcv_train.data.pipeline import Pipeline
-from kcv_train.data.sources.part import canonical_split
-from kcv_train.data.split import Split
-from kcv_train.data.viewer import open_image
+from kcv_train.data.images.headers import RAW_MAGIC
+from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.pipeline.order import Order
+from kcv_train.data.splits.stored import canonical_split
+from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError, did_you_mean
 
 _READING = (
@@ -57,7 +57,7 @@ def load(
         shuffle: By default only "train" is shuffled.
         **settings: Any of `Config`'s settings for data and augmentation, such as `resize_mode`.
     """
-    from kcv_train.data.splits import open_split
+    from kcv_train.data.splits.opening import open_split
 
     split = canonical_split(split)
     augment = split == "train" if augment is None else augment

@@ -9,10 +9,10 @@ import zipfile
 
 import tensorflow as tf
 
-from kcv_train import file_formats
 from kcv_train.errors import RunError, UsageError
-from kcv_train.exporting import formats
+from kcv_train.exporting.formats import catalog
 from kcv_train.paths import is_remote
+from kcv_train.runs import file_names
 from kcv_train.training import storage
 
 _gfile = tf.io.gfile
@@ -37,7 +37,7 @@ def choose(output: str, format: str) -> str:
 
 def _file(output: str, format: str) -> str:
     if output.endswith("/") or _gfile.isdir(output):
-        example = storage.join(output, f"model{formats.SUFFIXES[format]}")
+        example = storage.join(output, f"model{catalog.SUFFIXES[format]}")
         raise UsageError(f"{output} is a folder. Name the file: --output {example}.")
     if storage.exists(output) and not _is_export(output, format):
         raise UsageError(
@@ -51,8 +51,8 @@ def _is_export(path: str, format: str) -> bool:
         with _gfile.GFile(path, "rb") as file:
             if format == "onnx":
                 file.seek(max(file.size() - _ONNX_TAIL, 0))
-                return file.size() == 0 or file_formats.EXPORT.encode() in file.read()
-            return file.size() == 0 or file_formats.EXPORT in zipfile.ZipFile(file).namelist()
+                return file.size() == 0 or file_names.EXPORT.encode() in file.read()
+            return file.size() == 0 or file_names.EXPORT in zipfile.ZipFile(file).namelist()
     except (zipfile.BadZipFile, tf.errors.OpError):
         return False
 

@@ -11,14 +11,15 @@ import tensorflow as tf
 from PIL import Image
 
 from kcv_train.config import Config
-from kcv_train.data import headers, splits
-from kcv_train.data.framing import Framing
-from kcv_train.data.order import Order
-from kcv_train.data.split import Split
-from kcv_train.data.viewer import open_image
-from kcv_train.data.views import View
+from kcv_train.data.images import headers
+from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.images.views import View
+from kcv_train.data.pipeline.order import Order
+from kcv_train.data.splits import opening
+from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError
-from kcv_train.inference import files
+from kcv_train.inference import image_files
 from kcv_train.inference.classifier import Classifier
 
 _GENERATED = 16
@@ -51,13 +52,13 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
     except UsageError as error:
         if data is None:
             return _generated(classifier, count, folder, str(error))
-        found = files.listing([data] if isinstance(data, str) else [])
+        found = image_files.listing([data] if isinstance(data, str) else [])
         if len(found.problems) == found.store.size:
             raise
         records = np.arange(found.store.size)
         split, lack = Split(name, found.store, records, 0 * records, ("",)), str(error)
     framing = Framing.of(Config(**classifier.framing))
-    paths, rows = _copy(splits.sample(split, count), framing, folder)
+    paths, rows = _copy(opening.sample(split, count), framing, folder)
     if lack:
         return Sample(paths, lack=lack)
     labels = np.zeros((len(rows), len(classifier.class_names)), np.uint8)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from kcv_train.exporting import framing
+from kcv_train.data.images import eval_transform_portable
 
 IMAGES = tf.TensorSpec([None, None, None, 3], tf.uint8, name="images")
 _HALVES = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
@@ -16,7 +16,7 @@ _HALVES = ("mixed_float16", "mixed_bfloat16", "float16", "bfloat16")
 class Stages(NamedTuple):
     """Three models, each feeding the next. Only the network may be quantised."""
 
-    framing: keras.Model
+    eval_transform_portable: keras.Model
     network: keras.Model
     head: keras.Model
 
@@ -36,7 +36,7 @@ def stages(model: keras.Model, note: dict[str, Any]) -> Stages:
         cooled = keras.layers.Rescaling(1 / note.get("temperature", 1.0), name="temperature")
         activation = keras.layers.Activation("sigmoid" if note["multi_label"] else "softmax")
         head = keras.Model(logits, activation(cooled(logits)), name="probabilities")
-        return Stages(framing.build(note), network, head)
+        return Stages(eval_transform_portable.build(note), network, head)
 
 
 @contextlib.contextmanager

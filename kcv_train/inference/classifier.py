@@ -9,12 +9,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from kcv_train import config, fields, models
-from kcv_train.config import FRAMING, Config
-from kcv_train.data.split import Split
+from kcv_train.config import FRAMING, Config, parse, parsers
+from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError
-from kcv_train.inference import foreign, measures, saved
-from kcv_train.training import devices
+from kcv_train.inference import foreign, metrics, saved
+from kcv_train.models import creation
+from kcv_train.models.surgery import graph
+from kcv_train.runtime import devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +55,16 @@ class Classifier:
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Returns the calibrated probabilities."""
-        return measures.probabilities(logits, self.multi_label, self.temperature)
+        return metrics.probabilities(logits, self.multi_label, self.temperature)
 
     def open_split(self, name: str = "validation", data: Any = None) -> Split:
         """Returns a split of the run's own data or of `data`, labelled by our class list.
 
         Data that has no such split but only one, as a folder of classes does, gives that one.
         """
-        from kcv_train.inference import selection
+        from kcv_train.inference import eval_data
 
-        return selection.select(self, data, name, strict=False).split
+        return eval_data.select(self, data, name, strict=False).split
 
 
 def of_note(model: keras.Model, note: dict[str, Any], **more: Any) -> Classifier:
@@ -72,7 +73,7 @@ def of_note(model: keras.Model, note: dict[str, Any], **more: Any) -> Classifier
         model,
         tuple(note["class_names"]),
         note["multi_label"],
-        {name: config.parse(name, note[name]) for name in FRAMING},
+        {name: parse(name, note[name]) for name in FRAMING},
         note.get("temperature", 1.0),
         note=note,
         **more,
@@ -101,7 +102,7 @@ def load(
     if isinstance(reference, keras.Model):
         name, model, note = "The model", reference, None
     elif isinstance(reference, str) and reference.startswith("hf://"):
-        name, (model, note) = reference, models.from_hub(reference)
+        name, (model, note) = reference, creation.from_hub(reference)
         more = {"named": not all(name.isdigit() for name in note["class_names"])}
     else:
         found = saved.find(_path(reference))
@@ -120,7 +121,7 @@ def load(
 
 def _path(reference: Any) -> str:
     if isinstance(reference, str | os.PathLike):
-        return fields.checked(fields.path, reference, "model")
+        return parsers.checked(parsers.path, reference, "model")
     if isinstance(getattr(reference, "dir", None), str):
         return reference.dir
     raise UsageError(f"A {type(reference).__name__} is not a model. {saved.KINDS}")
@@ -129,7 +130,7 @@ def _path(reference: Any) -> str:
 def _reframed(classifier: Classifier, changes: dict[str, Any]) -> Classifier:
     framing, model = classifier.framing | changes, classifier.model
     if framing["image_size"] != classifier.framing["image_size"]:
-        model = models.resized(model, framing["image_size"])
+        model = graph.resized(model, framing["image_size"])
     return dataclasses.replace(classifier, model=model, framing=framing)
 
 

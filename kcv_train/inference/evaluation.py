@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kcv_train import fields, log
-from kcv_train.config import Config
+from kcv_train.config import Config, parsers
 from kcv_train.errors import NOT_FINITE, RunError, UsageError
-from kcv_train.inference import measures, options
-from kcv_train.inference.answers import Predictions
-from kcv_train.inference.result import Evaluation
-from kcv_train.wording import plural, printable
+from kcv_train.inference import metrics, options
+from kcv_train.inference.evaluation_result import Evaluation
+from kcv_train.inference.outputs import Predictions
+from kcv_train.utils import log
+from kcv_train.utils.text import plural, printable
 
 if TYPE_CHECKING:
     from kcv_train.inference.classifier import Classifier
-    from kcv_train.inference.selection import Selection
+    from kcv_train.inference.eval_data import Selection
 
 
 def evaluate(
@@ -42,14 +42,14 @@ def evaluate(
     Raises:
         UsageError: An argument or the data is wrong, or it has a class that the model lacks.
     """
-    split = None if split is None else fields.checked(fields.text, split, "split")
-    flip = fields.checked(fields.boolean, flip, "flip")
+    split = None if split is None else parsers.checked(parsers.text, split, "split")
+    flip = parsers.checked(parsers.boolean, flip, "flip")
     from_hub = isinstance(model, str) and model.startswith("hf://")
     if from_hub and data is None:
         raise UsageError(f"Say what to score {model} on with `data`, such as --data photos/.")
     chosen = options.settle("evaluate", batch_size=batch_size, class_names=class_names, **settings)
-    from kcv_train.data.damage import Damage
-    from kcv_train.inference import classifier, scoring, selection
+    from kcv_train.data.pipeline.damage import Damage
+    from kcv_train.inference import classifier, eval_data, scoring
 
     loaded = classifier.load(
         model, class_names=chosen.class_names, as_trained=True, **chosen.framing
@@ -57,16 +57,16 @@ def evaluate(
     reading = dict(chosen.reading)
     usual = (loaded.settings or {}).get("max_damaged_fraction", Config().max_damaged_fraction)
     most_damaged = reading.pop("max_damaged_fraction", usual)
-    images = selection.select(loaded, data, split, **reading)
+    images = eval_data.select(loaded, data, split, **reading)
     log.info(f"Scoring {printable(images.about)}: {plural(len(images.split), 'image')}.")
-    seen = selection.seen(loaded, images)
+    seen = eval_data.seen(loaded, images)
     _warn_of_training_images(images, seen, from_hub)
 
     damage = Damage(images.split, most_damaged)
     predictions = scoring.score(
         loaded, images.split, chosen.batch_size, flip, damage=damage, progress=True
     )
-    scores = measures.measure(predictions, loaded.temperature)
+    scores = metrics.measure(predictions, loaded.temperature)
     if not math.isfinite(scores["loss"]):
         raise RunError(NOT_FINITE)
     scores["cross_entropy"] = scores["loss"]
@@ -110,7 +110,7 @@ def _training_loss(classifier: "Classifier", predictions: Predictions) -> tuple[
     settings = classifier.settings or classifier.note
     smoothing = settings.get("label_smoothing", 0.0)
     binary = classifier.multi_label or settings.get("binary_cross_entropy", False)
-    loss = measures.cross_entropy(predictions, smoothing=smoothing, binary=binary)
+    loss = metrics.cross_entropy(predictions, smoothing=smoothing, binary=binary)
     definition = "binary cross-entropy" if binary else "cross-entropy"
     if smoothing:
         definition += f" with label smoothing {smoothing:g}"

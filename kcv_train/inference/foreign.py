@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from kcv_train import log
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 _USUAL_SIDE = 224
 _LUMA = np.array([[0.299], [0.587], [0.114]], "float32")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from kcv_train import log
-from kcv_train.data.sources.part import Part
-from kcv_train.data.split import Split, StreamStore
+from kcv_train.data.splits.stored import Part
+from kcv_train.data.splits.types import Split, StreamStore
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.inference.classifier import Classifier
 from kcv_train.models import synsets
-from kcv_train.wording import printable, some
+from kcv_train.utils import log
+from kcv_train.utils.text import printable, some
 
 _NUMBER = re.compile(r"[0-9]{1,9}")
 

@@ -2,7 +2,7 @@
 
 import time
 
-from kcv_train import log
+from kcv_train.utils import log
 
 
 class Meter:

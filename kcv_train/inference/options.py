@@ -3,10 +3,9 @@
 import dataclasses
 from typing import Any
 
-from kcv_train import config
-from kcv_train.config import FRAMING, Config
+from kcv_train.config import FRAMING, Config, parse
 from kcv_train.errors import UsageError, did_you_mean
-from kcv_train.training import backend
+from kcv_train.runtime import backend
 
 BATCH_SIZE = 32
 
@@ -35,7 +34,7 @@ def checked(function: str, settings: dict[str, Any]) -> dict[str, Any]:
     for name in settings.keys() - known:
         hint = did_you_mean(name, known) or f" It takes {', '.join(known)}."
         raise UsageError(f"`{function}` has no setting `{name}`.{hint}")
-    return {name: config.parse(name, v) for name, v in settings.items() if v is not None}
+    return {name: parse(name, v) for name, v in settings.items() if v is not None}
 
 
 def settle(function: str, **settings: Any) -> Options:

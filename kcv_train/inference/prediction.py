@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from kcv_train import fields
+from kcv_train.config import parsers
 from kcv_train.errors import NOT_FINITE, RunError, UsageError
 from kcv_train.inference import options
 from kcv_train.inference.meter import Meter
-from kcv_train.wording import printable
+from kcv_train.utils.text import printable
 
 if TYPE_CHECKING:
     import numpy as np
 
     from kcv_train.inference.classifier import Classifier
-    from kcv_train.inference.files import Listing
+    from kcv_train.inference.image_files import Listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -94,13 +94,13 @@ def predict(
     Raises:
         UsageError: An argument is wrong, or the paths hold no image at all.
     """
-    top = fields.checked(fields.integer(1), top, "top")
-    stream = fields.checked(fields.boolean, stream, "stream")
+    top = parsers.checked(parsers.integer(1), top, "top")
+    stream = parsers.checked(parsers.boolean, stream, "stream")
     chosen = options.settle("predict", batch_size=batch_size, class_names=class_names, **settings)
     names = _names(paths)
-    from kcv_train.inference import classifier, files
+    from kcv_train.inference import classifier, image_files
 
-    found = files.listing(names)
+    found = image_files.listing(names)
     if len(found.problems) == found.store.size:
         lack = f"{printable(found.path(0))}: {found.problems[0]}" if found.problems else "no paths"
         raise UsageError(f"There is nothing to classify ({lack}). Give image files or folders.")
@@ -116,17 +116,17 @@ def _names(paths: Paths) -> Iterator[str]:
             raise UsageError(
                 f"`paths` takes files, folders or patterns. Received: {type(path).__name__}."
             )
-        yield fields.checked(fields.path, path, "paths")
+        yield parsers.checked(parsers.path, path, "paths")
 
 
 def _predictions(
     classifier: "Classifier", found: "Listing", top: int, batch_size: int
 ) -> Iterator[Prediction]:
-    from kcv_train.inference import files
+    from kcv_train.inference import image_files
 
     meter, shares_terminal = Meter(found.store.size), sys.stdout.isatty()
     try:
-        for path, outcome in files.outcomes(classifier, found, batch_size, meter):
+        for path, outcome in image_files.outcomes(classifier, found, batch_size, meter):
             if shares_terminal or isinstance(outcome, str):
                 meter.clear()
             if isinstance(outcome, str):
@@ -151,7 +151,7 @@ def logits_of_files(
     classifier: "Classifier", paths: Paths
 ) -> Iterator[tuple[str, "np.ndarray | None"]]:
     """Yields each file with the logits that `predict` ranks, or None if it cannot be read."""
-    from kcv_train.inference import files
+    from kcv_train.inference import image_files
 
-    for path, outcome in files.outcomes(classifier, files.listing(_names(paths))):
+    for path, outcome in image_files.outcomes(classifier, image_files.listing(_names(paths))):
         yield path, None if isinstance(outcome, str) else outcome

@@ -5,11 +5,11 @@ import pathlib
 from typing import Any
 
 from kcv_train.config import Config
-from kcv_train.data import holdout
-from kcv_train.data.sources import shards
-from kcv_train.data.sources.part import Part
-from kcv_train.data.split import Split
-from kcv_train.data.splits import identity, subset
+from kcv_train.data.splits import holdout
+from kcv_train.data.splits.opening import identity, subset
+from kcv_train.data.splits.stored import Part
+from kcv_train.data.splits.types import Split
+from kcv_train.data.stores import shard_files
 from kcv_train.errors import UsageError
 from kcv_train.inference.classifier import Classifier
 from kcv_train.paths import is_remote
@@ -34,7 +34,7 @@ def _located(path: str, classifier: Classifier) -> str:
 def is_local(path: str) -> bool:
     """Tells whether a path, or a pattern of shards, is on this machine."""
     try:
-        return not is_remote(path) and bool(shards.expand(path))
+        return not is_remote(path) and bool(shard_files.expand(path))
     except UsageError:
         return False
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import keras
 
-from kcv_train import file_formats, log, model_files
 from kcv_train.config import FRAMING
 from kcv_train.data.sources import fs
 from kcv_train.errors import UsageError, did_you_mean
-from kcv_train.file_formats import KERAS_CONFIG, require_version
+from kcv_train.runs import file_names, model_file
+from kcv_train.runs.file_names import KERAS_CONFIG, require_version
+from kcv_train.utils import log
 
 KINDS = "Give a run folder, a .keras file or hf://owner/name."
 _MIXED = ("mixed_float16", "mixed_bfloat16")
@@ -60,19 +61,19 @@ def _file(path: str) -> Saved:
         raise UsageError(f"{path} is not a .keras model. {KINDS}")
     data = fs.read_bytes(path)
     with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if file_formats.EXPORT in archive.namelist():
+        if file_names.EXPORT in archive.namelist():
             raise UsageError(
                 f"{path} is an export, which frames its own pictures. Give the run folder or its "
                 "best.keras."
             )
-    return Saved(path, data, model_files.note_of(data, path))
+    return Saved(path, data, model_file.note_of(data, path))
 
 
 def _best_in(folder: str) -> Saved:
     there = [name for name in ("best.keras", "last.keras") if fs.exists(fs.join(folder, name))]
     for name in there:
         data = fs.read_bytes(path := fs.join(folder, name))
-        if (note := model_files.note_of(data, path)) is None:
+        if (note := model_file.note_of(data, path)) is None:
             continue
         if name == "last.keras":
             log.warn(f"best.keras in {folder} is missing or damaged, so last.keras is used.")
@@ -100,7 +101,7 @@ def _record(folder: str) -> dict[str, Any] | None:
         return None
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         return None
-    require_version(record["format_version"], file_formats.RECORD_VERSION, path)
+    require_version(record["format_version"], file_names.RECORD_VERSION, path)
     return record if {"settings", "class_names", "data"} <= record.keys() else None
 
 
@@ -108,7 +109,7 @@ def model_of(saved: Saved, keep: str | None = None) -> keras.Model:
     """Loads the model to compute in float32, unless its mixed precision is the policy `keep`."""
     try:
         data = _in_float32(saved.data, [name for name in _MIXED if name != keep])
-        return model_files.load(data)
+        return model_file.load(data)
     except (zipfile.BadZipFile, KeyError):
         raise UsageError(f"{saved.path} is damaged, or not a .keras model. {KINDS}") from None
     except (ValueError, TypeError, OSError, ImportError, NotImplementedError) as error:
@@ -128,7 +129,7 @@ def _in_float32(data: bytes, policies: list[str]) -> bytes:
         stored = config = old.read(KERAS_CONFIG)
     for policy in policies:
         config = config.replace(json.dumps(policy).encode(), b'"float32"')
-    return data if config == stored else model_files.with_member(data, KERAS_CONFIG, config)
+    return data if config == stored else model_file.with_member(data, KERAS_CONFIG, config)
 
 
 def mixed_policy(model: keras.Model) -> str | None:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from kcv_train.config import Config
-from kcv_train.data.damage import Damage
-from kcv_train.data.pipeline import Pipeline
-from kcv_train.data.split import Split
+from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.splits.types import Split
 from kcv_train.errors import advising_on_memory
-from kcv_train.inference.answers import Predictions
 from kcv_train.inference.classifier import Classifier
 from kcv_train.inference.meter import Meter
 from kcv_train.inference.options import BATCH_SIZE
+from kcv_train.inference.outputs import Predictions
 
 
 @dataclasses.dataclass(frozen=True)

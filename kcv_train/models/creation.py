@@ -8,26 +8,14 @@ from keras import KerasTensor
 
 from kcv_train.config import FRAMING, Config
 from kcv_train.errors import UsageError
-from kcv_train.models import (
-    applications,
-    catalog,
-    extras,
-    graph,
-    heads,
-    hub,
-    keras_weights,
-    parts,
-    pretrained,
-    published,
-    settling,
-    torch_weights,
-    vit,
-    weights_index,
-)
-from kcv_train.models import own as owns
-from kcv_train.models.heads import Trained
-from kcv_train.models.pretrained import KerasFile
-from kcv_train.models.published import Published
+from kcv_train.models import model_settings, registry, weights_index
+from kcv_train.models.architectures import applications, common, keras_cv_hub, vit
+from kcv_train.models.surgery import adopt as owns
+from kcv_train.models.surgery import graph, heads
+from kcv_train.models.surgery.heads import Trained
+from kcv_train.models.weights import hub, hub_config, keras_weights, pretrained, torch_weights
+from kcv_train.models.weights.hub_config import Published
+from kcv_train.models.weights.pretrained import KerasFile
 
 #: Logits from pretrained layers and a new classifier, and the head that came with the weights.
 Start = tuple[KerasTensor, Trained]
@@ -39,23 +27,23 @@ def create(
     config: Config, class_names: Sequence[str], multi_label: bool, own: owns.Own | None = None
 ) -> keras.Model:
     """Returns the model of settled settings, or one made from the user's `own` model or builder."""
-    images, classes = parts.images(config.image_size), len(class_names)
+    images, classes = common.images(config.image_size), len(class_names)
     if own is None:
         logits, trained = _start(config, images, classes)
     else:
         instance = owns.instance(own, images, classes, config.model_kwargs)
         logits, trained = owns.classifier(instance, images, classes)
     name = owns.NAME if own is not None else str(config.model_name)
-    model = catalog.finish(images, heads.shaped(logits, config), name, multi_label)
+    model = registry.finish(images, heads.shaped(logits, config), name, multi_label)
     heads.restore(model, trained, class_names)
     return model
 
 
 def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
     """Returns a classifier of the Hub, whole, and the note that a saved model would have."""
-    weights = published.from_hub(reference)
+    weights = hub_config.from_hub(reference)
     size = weights.framing.get("image_size", 224)
-    config = settling.settle(Config(pretrained=reference, image_size=size))
+    config = model_settings.settle(Config(pretrained=reference, image_size=size))
     if not (classes := torch_weights.count_classes(weights.file)):
         raise UsageError(
             f"{reference} has no classifier. Train one: kcv-train train --pretrained {reference} "
@@ -75,7 +63,7 @@ def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
 
 def _imagenet_names() -> tuple[str, ...] | None:
     try:
-        return published.class_names(str(hub.fetch(_IMAGENET_NAMES, "config.json")))
+        return hub_config.class_names(str(hub.fetch(_IMAGENET_NAMES, "config.json")))
     except UsageError:
         return None
 
@@ -89,13 +77,13 @@ def _start(config: Config, images: KerasTensor, classes: int) -> Start:
         return _from_saved(weights, config, images, classes)
     usual, trained = config.pretrained is True, Trained()
     if name.startswith(weights_index.KERAS_HUB):
-        scaled, classifier = extras.keras_hub_classifier(name, images, usual, kwargs)
+        scaled, classifier = keras_cv_hub.keras_hub_classifier(name, images, usual, kwargs)
         logits, trained = owns.classifier(classifier, scaled, classes)
         trained = trained if usual else Trained()
     elif usual and name in weights_index.KERAS_CV_WEIGHTS:
-        logits = catalog.apply(name, images, classes, kwargs, pretrained=True)
+        logits = registry.apply(name, images, classes, kwargs, pretrained=True)
     else:
-        logits = catalog.apply(name, images, classes, kwargs)
+        logits = registry.apply(name, images, classes, kwargs)
         if usual:
             trained = _from_applications(config, images, logits)
     if weights:
@@ -125,11 +113,11 @@ def _from_published(weights: Published, config: Config, images: KerasTensor, cla
             f"{_misfit(config)}: safetensors files load into our ResNets, ViTs and DINOv2 only."
         )
     ours = {**weights.options, "initializer": "zeros"} if name in vit.SHAPES else {}
-    logits = catalog.apply(name, images, classes, config.model_kwargs, **ours)
+    logits = registry.apply(name, images, classes, config.model_kwargs, **ours)
     backbone = keras.Model(images, graph.before(logits), name=name)
     if weights.normalisation:
         scaling = backbone.get_layer("normalised")
-        scaling.scale, scaling.offset = parts.standardising(*weights.normalisation)
+        scaling.scale, scaling.offset = common.standardising(*weights.normalisation)
     return logits, Trained(torch_weights.load(backbone, weights.file), weights.class_names)
 
 
@@ -149,7 +137,7 @@ def _from_saved(weights: KerasFile, config: Config, images: KerasTensor, classes
     features, rate = heads.bare(old.output)
     backbone = keras.Model(saved.inputs[0], features, name=saved.name)
     if config.model_kwargs:
-        logits = catalog.apply(str(config.model_name), images, classes, config.model_kwargs)
+        logits = registry.apply(str(config.model_name), images, classes, config.model_kwargs)
         keras_weights.load(
             images, logits, keras_weights.values_of(backbone.layers), _misfit(config)
         )
@@ -162,7 +150,7 @@ def _from_saved(weights: KerasFile, config: Config, images: KerasTensor, classes
         pool = keras.layers.GlobalAveragePooling2D if was_flattened else keras.layers.Flatten
         x = pool(name="head_pool")(x)
     x = keras.layers.Dropout(rate, name="head_dropout")(x) if rate else x
-    return parts.logits(x, classes, old.kernel_initializer, old.kernel_regularizer), trained
+    return common.logits(x, classes, old.kernel_initializer, old.kernel_regularizer), trained
 
 
 def _copy_scaling(source: keras.Model, target: keras.Model) -> None:

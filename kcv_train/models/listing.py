@@ -1,6 +1,6 @@
 """The text of `kcv-train models`."""
 
-from kcv_train.models import catalog, weights_index
+from kcv_train.models import registry, weights_index
 
 
 def _weights(name: str) -> str:
@@ -13,7 +13,7 @@ def _weights(name: str) -> str:
 
 def text() -> str:
     lines = [f"{'--model_name':22}Weights of --pretrained"]
-    for family, architectures in catalog.FAMILIES.items():
+    for family, architectures in registry.FAMILIES.items():
         lines += ["", family, *(f"  {name:20}{_weights(name)}" for name in architectures())]
     lines += [
         "",

@@ -4,7 +4,7 @@ import json
 import zipfile
 from typing import Any
 
-from kcv_train.file_formats import KERAS_CONFIG, NOTE, NOTE_VERSION, require_version
+from kcv_train.runs.file_names import KERAS_CONFIG, NOTE, NOTE_VERSION, require_version
 
 
 def read(path: str) -> dict[str, Any] | None:

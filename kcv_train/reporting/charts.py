@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from kcv_train.reporting import text
+from kcv_train.reporting import formatting
 
 Point = tuple[float, float]
 #: Points of one line, and of all lines of a chart.
@@ -68,7 +68,7 @@ class Chart:
         return round(100 * abs(series.points[0][1]) / (1 if self.fraction else longest), 2)
 
     def shown(self, value: float) -> str:
-        return text.percent(value) if self.fraction else text.number(value)
+        return formatting.percent(value) if self.fraction else formatting.number(value)
 
     def tick(self, value: float) -> str:
         return f"{100 * value:.4g}%" if self.fraction else _short(value)
@@ -137,7 +137,7 @@ def _multiples(low: float, high: float, step: float) -> list[float]:
 def _short(value: float) -> str:
     if 1e4 <= abs(value) < 1e9:
         return f"{value / 1e3:.4g}k" if abs(value) < 1e6 else f"{value / 1e6:.4g}M"
-    return text.number(value)
+    return formatting.number(value)
 
 
 def _thinned(points: list[Point], most: int) -> list[Point]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kcv_train.reporting.charts import Chart, Point, Series, chart
-from kcv_train.reporting.stored import StoredRun
+from kcv_train.reporting.snapshot import StoredRun
 
 _MOST_CHARTS = 24
 _TITLES = {

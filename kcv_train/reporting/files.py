@@ -8,10 +8,10 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from kcv_train import log
 from kcv_train.errors import UsageError, reason
-from kcv_train.file_formats import require_version
 from kcv_train.paths import PARTIAL, is_remote
+from kcv_train.runs.file_names import require_version
+from kcv_train.utils import log
 
 
 def exists(path: str) -> bool:

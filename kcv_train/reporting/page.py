@@ -15,9 +15,9 @@ from markupsafe import Markup
 import kcv_train
 from kcv_train.errors import reason
 from kcv_train.paths import join
-from kcv_train.reporting import curves, files, speed, stored, summary, tables, text
-from kcv_train.reporting.stored import StoredRun
-from kcv_train.wording import plural
+from kcv_train.reporting import curves, files, formatting, headline, snapshot, speed, tables
+from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.utils.text import plural
 
 NAME = "report.html"
 
@@ -26,7 +26,7 @@ def write_safely(run_dir: str) -> str | None:
     """Writes a run's page from its stored evidence. Returns its path, or warns and gives None."""
     with files.harmless(f"write {NAME}"):
         path = join(run_dir, NAME)
-        files.write(path, of_run(stored.read(run_dir)).encode())
+        files.write(path, of_run(snapshot.read(run_dir)).encode())
         return path
     return None
 
@@ -34,9 +34,9 @@ def write_safely(run_dir: str) -> str | None:
 def notebook_html(run_dir: str) -> str:
     """Returns the page in a frame, so that it and the notebook cannot style or read each other."""
     try:
-        page = of_run(stored.read(run_dir))
+        page = of_run(snapshot.read(run_dir))
     except Exception as error:
-        return f"<p>No report: {html.escape(text.visible(reason(error)))}.</p>"
+        return f"<p>No report: {html.escape(formatting.visible(reason(error)))}.</p>"
     return (
         f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts" title="Report of the run" '
         'style="width:100%;height:720px;border:1px solid #8886;border-radius:8px"></iframe>'
@@ -49,10 +49,10 @@ def of_run(run: StoredRun) -> str:
         "run.html",
         run=run,
         name=run.parts[-1],
-        status=summary.status(run),
-        description=summary.description(run),
-        figures=summary.figures(run),
-        remarks=summary.remarks(run),
+        status=headline.status(run),
+        description=headline.description(run),
+        figures=headline.figures(run),
+        remarks=headline.remarks(run),
         latest={} if run.class_names else curves.latest(run),
         charts=curves.of_run(run),
         speed=timing,
@@ -74,7 +74,7 @@ def of_comparison(runs: Sequence[StoredRun]) -> str:
         "comparison.html",
         runs=runs,
         names=names,
-        statuses=[summary.status(run) for run in runs],
+        statuses=[headline.status(run) for run in runs],
         speeds=[speed.measure(run) for run in runs],
         same_data=len(validated) == 1,
         charts=curves.of_runs(runs, names),
@@ -88,7 +88,7 @@ def _distinct_names(runs: Sequence[StoredRun]) -> list[str]:
     depth, wanted = 1, len(set(map(tuple, paths)))
     while len({tuple(path[-depth:]) for path in paths}) < wanted:
         depth += 1
-    return [text.clip("/".join(path[-depth:]), 60) for path in paths]
+    return [formatting.clip("/".join(path[-depth:]), 60) for path in paths]
 
 
 def _within_data(run: StoredRun, name: str) -> str:
@@ -109,14 +109,21 @@ def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("kcv_train.reporting"),
         autoescape=True,
-        finalize=text.visible,
+        finalize=formatting.visible,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    for shown in (text.clip, plural, text.duration, text.number, text.percent, text.prose):
+    for shown in (
+        formatting.clip,
+        plural,
+        formatting.duration,
+        formatting.number,
+        formatting.percent,
+        formatting.prose,
+    ):
         templates.filters[shown.__name__] = shown
-    templates.tests["finite"] = text.is_number
+    templates.tests["finite"] = formatting.is_number
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     folder = importlib.resources.files("kcv_train.reporting") / "templates"
     style, script = ((folder / name).read_text("utf-8") for name in ("page.css", "page.js"))

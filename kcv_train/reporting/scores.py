@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.inference import measures as measuring
-from kcv_train.inference.answers import Predictions
+from kcv_train.inference import metrics as measuring
+from kcv_train.inference.outputs import Predictions
 
 #: With more classes, the most confused pairs stand in for the matrix.
 MATRIX_CLASSES = 20

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import shlex
 
-from kcv_train.reporting.stored import Row, StoredRun
+from kcv_train.reporting.snapshot import Row, StoredRun
 
 #: From this share of the training steps' time spent waiting, the input pipeline is the bottleneck.
 INPUT_BOUND = 0.15

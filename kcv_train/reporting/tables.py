@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kcv_train.config import SETTINGS, Config
-from kcv_train.reporting import text
-from kcv_train.reporting.stored import StoredRun
+from kcv_train.reporting import formatting
+from kcv_train.reporting.snapshot import StoredRun
 
 #: The per-class table keeps the weakest so many, which bounds the page's size.
 MOST_CLASSES = 2000
@@ -32,7 +32,7 @@ def settings(run: StoredRun) -> list[Setting]:
     return [
         Setting(
             name,
-            text.setting(value),
+            formatting.setting(value),
             SETTINGS[name].metadata["help"] if name in SETTINGS else "",
             value != defaults.get(name) and name not in _PLACES,
         )
@@ -54,7 +54,9 @@ def environment(run: StoredRun) -> dict[str, str]:
     if "xla" in hardware:
         found["XLA"] = "on" if hardware["xla"] else "off"
     found |= {
-        label: text.number(resolved[key]) for key, label in _RESOLVED.items() if key in resolved
+        label: formatting.number(resolved[key])
+        for key, label in _RESOLVED.items()
+        if key in resolved
     }
     return found | {name: str(value) for name, value in (run.record.get("versions") or {}).items()}
 
@@ -66,7 +68,7 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, dict[str, list[str]]]:
         names = dict.fromkeys(name for table in tables for name in table if name not in _PLACES)
         values = {name: [table.get(name) for table in tables] for name in names}
         return {
-            name: list(map(text.setting, row))
+            name: list(map(formatting.setting, row))
             for name, row in values.items()
             if any(value != row[0] for value in row)
         }
@@ -89,5 +91,7 @@ def classes(run: StoredRun) -> list[dict[str, Any]]:
         for index, row in enumerate(run.validation["measures"]["per_class"])
     ]
     key = "average_precision" if run.metric == "map" else "f1"
-    rows.sort(key=lambda row: (not row["support"], row[key] if text.is_number(row[key]) else 0))
+    rows.sort(
+        key=lambda row: (not row["support"], row[key] if formatting.is_number(row[key]) else 0)
+    )
     return rows[:MOST_CLASSES]

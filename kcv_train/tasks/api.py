@@ -5,15 +5,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from kcv_train import notices
-from kcv_train.config import SETTINGS, Config
+from kcv_train.config import SETTINGS, Config, ignored
 from kcv_train.errors import UsageError, did_you_mean
-from kcv_train.origin import Origin
-from kcv_train.tasks.task import Measure, Task, named
-from kcv_train.training import backend, cluster
+from kcv_train.runs.origin import Origin
+from kcv_train.runtime import backend, cluster
+from kcv_train.training.workloads.multi_loss.task import Measure, Task, named
 
 if TYPE_CHECKING:
-    from kcv_train.training.run import Run
+    from kcv_train.training.result import Run
 
 #: The fields of `Config` that mean something without images and classes.
 TASK_SETTINGS = (
@@ -101,8 +100,8 @@ def start(
         learning_rate_schedule="Constant",
         epochs=math.ceil(task.steps / task.steps_per_epoch),
     ).replace(**given)
-    notices.mention_idle(config, given)
+    ignored.mention_idle(config, given)
     among = cluster.find(config, os.environ, backend.settle(config))
-    from kcv_train.tasks import runner
+    from kcv_train.training.workloads.multi_loss import task_workload
 
-    return runner.run(origin, config, task, list(callbacks), among)
+    return task_workload.run(origin, config, task, list(callbacks), among)

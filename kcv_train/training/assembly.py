@@ -7,18 +7,21 @@ from typing import Any
 
 import keras
 
-from kcv_train import model_files, models
 from kcv_train.config import Config
-from kcv_train.data.split import Split
-from kcv_train.training import auto_batch, optimizers, rates, roles, sizes
-from kcv_train.training import pace as paces
-from kcv_train.training.devices import Devices
-from kcv_train.training.hosts import Hosts
-from kcv_train.training.objective import Objective, Scoring
-from kcv_train.training.pace import Pace
-from kcv_train.training.step import Step
-from kcv_train.training.trainer import Trainer
-from kcv_train.training.updater import Updater
+from kcv_train.data.splits.types import Split
+from kcv_train.models import creation
+from kcv_train.runs import model_file
+from kcv_train.runtime.devices import Devices
+from kcv_train.runtime.hosts import Hosts
+from kcv_train.training import learning_rate, progressive
+from kcv_train.training import plan as paces
+from kcv_train.training.engine import optimizers, param_groups
+from kcv_train.training.engine.step import Step
+from kcv_train.training.engine.trainer import Trainer
+from kcv_train.training.engine.updater import Updater
+from kcv_train.training.plan import Pace
+from kcv_train.training.tools import auto_batch
+from kcv_train.training.workloads.classification.class_objective import Objective, Scoring
 
 TOO_LARGE = "The model does not fit in device memory. Use a smaller model, image or --batch_size."
 _CALIBRATION_IMAGES = 256
@@ -41,8 +44,8 @@ class Extras:
 
 def network(config: Config, train: Split, extras: Extras, devices: Devices) -> keras.Model:
     keras.utils.set_random_seed(config.seed)
-    with devices.strategy.scope(), model_files.quick_initialisers():
-        return models.create(config, train.class_names, train.multi_label, extras.model)
+    with devices.strategy.scope(), model_file.quick_initialisers():
+        return creation.create(config, train.class_names, train.multi_label, extras.model)
 
 
 def objective(config: Config, train: Split, extras: Extras) -> Objective:
@@ -54,7 +57,7 @@ def objective(config: Config, train: Split, extras: Extras) -> Objective:
         extras.metrics,
         binary=config.binary_cross_entropy,
         features=config.probe,
-        training_sizes=[stage.size for stage in sizes.stages(config)],
+        training_sizes=[stage.size for stage in progressive.stages(config)],
     )
 
 
@@ -67,19 +70,19 @@ def trainer(
     rate: Any = None,
 ) -> Trainer:
     """`rate`, a number or a schedule, replaces the one that the settings describe."""
-    plan, given = devices.plan, roles.assign(network, config, pace)
+    plan, given = devices.plan, param_groups.assign(network, config, pace)
     with devices.strategy.scope():
-        rate = rate or rates.schedule(config, pace) or pace.learning_rate
+        rate = rate or learning_rate.schedule(config, pace) or pace.learning_rate
         optimizer = optimizers.build(config, rate)
         scale_loss = plan.precision == "mixed_float16"
         updater = Updater(network, optimizer, given.weights, config, scale_loss)
     shares = 1 if plan.backend == "jax" else plan.replicas
     step = Step(network, objective, updater, given, pace.global_batch_size, shares)
     if plan.backend == "jax":
-        from kcv_train.training.trainer_jax import JaxTrainer
+        from kcv_train.training.engine.jax_trainer import JaxTrainer
 
         return JaxTrainer(network, step, devices)
-    from kcv_train.training.trainer_tensorflow import TensorFlowTrainer
+    from kcv_train.training.engine.tensorflow_trainer import TensorFlowTrainer
 
     return TensorFlowTrainer(network, step, devices, config.sync_batch_norm)
 

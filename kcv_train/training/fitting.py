@@ -10,20 +10,21 @@ from typing import Any, TypeAlias
 import keras
 import tensorflow as tf
 
-from kcv_train import log
-from kcv_train.data.damage import Damage
+from kcv_train.data.pipeline.damage import Damage
 from kcv_train.errors import UsageError, advising_on_memory
-from kcv_train.training import dry_run, resume, storage
-from kcv_train.training.callback_list import Callbacks
-from kcv_train.training.checkpointer import Checkpointer
-from kcv_train.training.clock import Clock
-from kcv_train.training.interrupts import Interrupted, Interrupts
+from kcv_train.training import resume, storage
+from kcv_train.training.callbacks.callback_list import Callbacks
+from kcv_train.training.callbacks.checkpointer import Checkpointer
+from kcv_train.training.callbacks.epoch_files import History
+from kcv_train.training.callbacks.interrupts import Interrupted, Interrupts
+from kcv_train.training.callbacks.progress import Progress
+from kcv_train.training.callbacks.tensorboard import Summaries
+from kcv_train.training.callbacks.timer import Clock
+from kcv_train.training.callbacks.watchdog import Watchdog
+from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.job import Job
-from kcv_train.training.outputs import History
-from kcv_train.training.progress import Progress
-from kcv_train.training.summaries import Summaries
-from kcv_train.training.trainer import Trainer
-from kcv_train.training.watchdog import Watchdog
+from kcv_train.training.tools import dry_run
+from kcv_train.utils import log
 
 Callback: TypeAlias = keras.callbacks.Callback
 

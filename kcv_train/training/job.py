@@ -7,22 +7,15 @@ from typing import Any
 
 import keras
 
-from kcv_train import log
 from kcv_train.config import Config
 from kcv_train.errors import RunError
-from kcv_train.training import (
-    callback_list,
-    cluster,
-    devices,
-    hosts,
-    pace,
-    record,
-    resume,
-    run_folder,
-    storage,
-)
-from kcv_train.training.pace import Pace
-from kcv_train.training.record import Record
+from kcv_train.runs import record, run_folder
+from kcv_train.runs.record import Record
+from kcv_train.runtime import cluster, devices, hosts
+from kcv_train.training import plan, resume, storage
+from kcv_train.training.callbacks import callback_list
+from kcv_train.training.plan import Pace
+from kcv_train.utils import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +24,7 @@ class Job:
 
     config: Config
     hosts: hosts.Hosts
-    pace: Pace
+    plan: Pace
     record: Record
     folder: run_folder.RunFolder
     writer: storage.Writer
@@ -103,7 +96,7 @@ def opened(
             wanted["resolved"] = start.checkpoint.state["record"]["resolved"]
         planned = Pace(**wanted["resolved"])
         config = config.replace(progressive_epochs=planned.progressive_epochs)
-        pace.require_shareable(planned, wanted["hardware"]["replicas"])
+        plan.require_shareable(planned, wanted["hardware"]["replicas"])
         if start.results:
             more = "More steps continue" if "task" in wanted else "A larger --epochs continues"
             log.info(

@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Any
 
-from kcv_train import log
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
-from kcv_train.file_formats import RESULTS_VERSION, require_version
-from kcv_train.training import checkpoints, rates, record, storage
-from kcv_train.training.checkpoints import Checkpoint
-from kcv_train.training.hosts import Hosts
-from kcv_train.training.position import Position
-from kcv_train.training.record import Record
-from kcv_train.training.run_folder import RunFolder
+from kcv_train.runs import checkpoints, record
+from kcv_train.runs.checkpoints import Checkpoint
+from kcv_train.runs.file_names import RESULTS_VERSION, require_version
+from kcv_train.runs.record import Record
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.runs.train_state import Position
+from kcv_train.runtime.hosts import Hosts
+from kcv_train.training import learning_rate, storage
+from kcv_train.utils import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ def announce(config: Config, checkpoint: Checkpoint, position: Position, now: Re
     if (epochs := old["settings"]["epochs"]) != config.epochs and "task" not in now:
         effect = (
             "The rate goes on from where it was."
-            if rates.on_plateau(config)
+            if learning_rate.on_plateau(config)
             else "The warm-up and the decay are laid out anew over that length, so the rate "
             "jumps to the new curve's value at this step."
         )

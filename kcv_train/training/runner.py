@@ -6,29 +6,33 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from kcv_train import log, model_files, models
 from kcv_train.augment.draws import Deferred
 from kcv_train.config import Config
-from kcv_train.data.check import quick_check
-from kcv_train.data.pipeline import Pipeline
-from kcv_train.data.split import Split, Splits, StreamStore
-from kcv_train.data.splits import open_splits
+from kcv_train.data.check.checker import quick_check
+from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.splits.opening import open_splits
+from kcv_train.data.splits.types import Split, Splits, StreamStore
 from kcv_train.errors import advising_on_memory
-from kcv_train.file_formats import RESULTS_VERSION
-from kcv_train.inference import calibration
-from kcv_train.inference.answers import Predictions
-from kcv_train.origin import Origin
-from kcv_train.reporting import evidence, page
-from kcv_train.training import assembly, cluster, dry_run, pace, rates, record, sizes, storage
+from kcv_train.inference import temperature_scaling
+from kcv_train.inference.outputs import Predictions
+from kcv_train.models import model_settings
+from kcv_train.reporting import page, report_data
+from kcv_train.runs import model_file, record
+from kcv_train.runs.file_names import RESULTS_VERSION
+from kcv_train.runs.origin import Origin
+from kcv_train.runtime import cluster
+from kcv_train.training import assembly, learning_rate, plan, progressive, storage
 from kcv_train.training import job as jobs
+from kcv_train.training.callbacks.epoch_files import Outputs, columns, read_history
+from kcv_train.training.callbacks.progress import scores
+from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.fitting import Fitting
 from kcv_train.training.job import Job
-from kcv_train.training.outputs import Outputs, columns, read_history
-from kcv_train.training.probe import Probe
-from kcv_train.training.progress import scores
-from kcv_train.training.run import Run
-from kcv_train.training.trainer import Trainer
-from kcv_train.training.validation import Validation
+from kcv_train.training.result import Run
+from kcv_train.training.tools import dry_run
+from kcv_train.training.tools.linear_probe import Probe
+from kcv_train.training.workloads.classification.validation import Validation
+from kcv_train.utils import log
 
 #: What is left of the training pipeline in a run that only probes.
 _UNAUGMENTED = dict(
@@ -41,11 +45,13 @@ _UNAUGMENTED = dict(
 def run(
     origin: Origin, config: Config, extras: assembly.Extras, among: cluster.Cluster | None
 ) -> Run:
-    peers, hardware = jobs.connect(config, extras.callbacks, not rates.on_plateau(config), among)
-    config = models.settle(config, extras.model)
+    peers, hardware = jobs.connect(
+        config, extras.callbacks, not learning_rate.on_plateau(config), among
+    )
+    config = model_settings.settle(config, extras.model)
     splits = open_splits(config)
     findings = quick_check(splits)
-    planned = pace.resolve(config, hardware.plan.replicas, len(splits.train))
+    planned = plan.resolve(config, hardware.plan.replicas, len(splits.train))
     wanted = record.describe(origin, config, record.about(splits), hardware, planned)
     with advising_on_memory(assembly.TOO_LARGE), hardware.in_effect():
         network = assembly.network(config, splits.train, extras, hardware)
@@ -68,7 +74,7 @@ def run(
 class _Stages:
     def __init__(self, job: Job, trainer: Trainer, splits: Splits, extras: assembly.Extras) -> None:
         self._job, self._trainer, self._splits, self._extras = job, trainer, splits, extras
-        self._sizes = sizes.stages(job.config)
+        self._sizes = progressive.stages(job.config)
         config = job.config.replace(image_size=self._sizes[-1].size)
         if config.probe and config.epochs == 1:
             config = job.config.replace(**_UNAUGMENTED)
@@ -119,7 +125,7 @@ class _Stages:
         fitting.fit(
             self._batches(start, on_host),
             first=[fitting.clock, *probe, self._listener],
-            stateful=[*rates.callbacks(config), *self._extras.callbacks],
+            stateful=[*learning_rate.callbacks(config), *self._extras.callbacks],
             outputs=self._outputs,
             validation_data=self._validation.evaluation(),
             validation_steps=steps,
@@ -132,17 +138,17 @@ class _Stages:
         deferred = self._trainer.devices.plan.augment_on == "device"
         stages = self._sizes
         if self._job.config.dry_run:  # It tries the costliest size.
-            stages = [sizes.Stage(stages[-1].size, 0)]
+            stages = [progressive.Stage(stages[-1].size, 0)]
         if len(stages) > 1:
             told = (f"{h}x{w} from epoch {first + 1}" for (h, w), first in stages)
             log.info(f"Training images are {', '.join(told)}.")
 
-        def batches(size: sizes.Size, first: int) -> tf.data.Dataset:
+        def batches(size: progressive.Size, first: int) -> tf.data.Dataset:
             if size == stages[-1].size and not deferred:
                 return on_host(first)
             return self._train.shrunk(size).training(first, self._extras.augment, deferred)
 
-        joined = sizes.joined(stages, self._job.pace.steps_per_epoch, start, batches)
+        joined = progressive.joined(stages, self._job.pace.steps_per_epoch, start, batches)
         if isinstance(joined.element_spec[0], Deferred):
             log.info("Augmentation runs on the device; --augment_on host keeps it on the CPU.")
         return joined
@@ -152,20 +158,20 @@ class _Stages:
         shown = job.start.position.step and storage.exists(job.folder.path("augmented.png"))
         if job.config.report and job.hosts.is_chief and not shown:
             images, labels, _ = next(batches().as_numpy_iterator())
-            evidence.at_start(job.folder.dir, images, labels, names, self._splits, findings)
+            report_data.at_start(job.folder.dir, images, labels, names, self._splits, findings)
 
     def finish(self) -> Predictions | None:
         """Calibrates the best model, scores it on any test split, and marks the run as finished."""
         job, folder = self._job, self._job.folder
         best = job.hosts.bytes_from_chief(self._best_model)
-        note, test = model_files.note_of(best) or {}, None
+        note, test = model_file.note_of(best) or {}, None
         damaged = self._train.damage.names + self._validation.damage.names
         predictions = self._outputs.best_predictions if self._outputs else None
         unscored = job.hosts.from_chief(lambda: predictions is None)
         testing = self._splits.test and not job.config.dry_run
         if unscored or testing:
             with self._trainer.averaged():  # `evaluate` uses the averages, if there are any.
-                model_files.load_weights(self._trainer.network, best)
+                model_file.load_weights(self._trainer.network, best)
         if unscored:
             self._evaluate(self._validation, self._listener)
             predictions = self._listener.latest()
@@ -177,11 +183,13 @@ class _Stages:
         if damaged:
             log.warn(f"{len(damaged)} unreadable images were skipped; results.json names them.")
         if job.hosts.is_chief and predictions:
-            temperature, why = calibration.fit_temperature(predictions)
-            calibrated = model_files.with_note(best, {**note, "temperature": temperature})
+            temperature, why = temperature_scaling.fit_temperature(predictions)
+            calibrated = model_file.with_note(best, {**note, "temperature": temperature})
             storage.write(folder.path("best.keras"), calibrated)
             if job.config.report:
-                evidence.at_end(folder.dir, self._splits.validation, predictions, temperature, why)
+                report_data.at_end(
+                    folder.dir, self._splits.validation, predictions, temperature, why
+                )
             results = {
                 "format_version": RESULTS_VERSION,
                 "best": note["metrics"],
@@ -204,7 +212,7 @@ class _Stages:
     def _best_model(self) -> bytes:
         job, path = self._job, self._job.folder.path("best.keras")
         job.writer.wait()
-        if model_files.note_of(best := storage.read(path)) is None:
+        if model_file.note_of(best := storage.read(path)) is None:
             log.warn("best.keras is missing or damaged; the last epoch's model takes its place.")
             self._outputs = Outputs(job, self._trainer, None)
             self._outputs.on_epoch_end(job.start.position.epoch - 1)
@@ -218,7 +226,7 @@ def _collect(job: Job, predictions: Predictions | None) -> Run:
     folder = job.folder
     model, table, results = (job.read(n) for n in ("best.keras", "metrics.csv", "results.json"))
     finished = Run(
-        lambda: model_files.load(model),
+        lambda: model_file.load(model),
         columns(read_history(table)),
         folder.dir,
         job.record["class_names"],
@@ -231,7 +239,7 @@ def _collect(job: Job, predictions: Predictions | None) -> Run:
         page.write_safely(folder.dir)
     if not job.config.dry_run:
         if not storage.exists(folder.weights):  # Its path may be a new one.
-            storage.write(folder.weights, model_files.weights_bytes(finished.model, folder.weights))
+            storage.write(folder.weights, model_file.weights_bytes(finished.model, folder.weights))
         best, test = finished.results["best"], finished.results["test"]
         validation = {name: value for name, value in best.items() if name.startswith("val_")}
         print(f"Best epoch: {best['epoch']}  {scores(validation)}")

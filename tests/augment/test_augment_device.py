@@ -5,13 +5,14 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from kcv_train import Config, notices
-from kcv_train.augment import device, draws, host, steps
+from kcv_train import Config
+from kcv_train.augment import device, draws, host, sequence
 from kcv_train.augment.draws import Deferred
 from kcv_train.augment.stateless import Stateless
-from kcv_train.data.pipeline import Pipeline
-from kcv_train.data.splits import open_split
-from kcv_train.training.step import augmented
+from kcv_train.config import ignored
+from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.splits.opening import open_split
+from kcv_train.training.engine.step import augmented
 
 pytestmark = pytest.mark.core
 
@@ -103,8 +104,8 @@ def test_partners_are_numbered_over_all_hosts(folder):
 )
 def test_the_user_is_told_exactly_when_the_flip_stays_on_the_host(given, capsys):
     config = Config(augment_on="device", **{k: v for k, v in given.items() if k != "augment"})
-    drawn = steps.Steps(config, given.get("augment")).draw([tf.constant([0, 1])] * 7, 2)
-    notices.mention_idle(config, given)
+    drawn = sequence.Steps(config, given.get("augment")).draw([tf.constant([0, 1])] * 7, 2)
+    ignored.mention_idle(config, given)
     assert ("needs the host" in capsys.readouterr().err) != (
-        "flip" in steps.divided(drawn, True)[2]
+        "flip" in sequence.divided(drawn, True)[2]
     )

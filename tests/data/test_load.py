@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fake_stores import encode, flat, numbers
+from support.fake_stores import encode, flat, numbers
 
 import kcv_train
 from kcv_train.data import loading

@@ -12,15 +12,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from conftest import missing
 from keras import layers
 from PIL import Image
+from support import missing
 
 import kcv_train
-from kcv_train import model_files
 from kcv_train.cli import main
+from kcv_train.data.images import eval_transform_portable
 from kcv_train.errors import RunError, UsageError
-from kcv_train.exporting import framing, saved_model
+from kcv_train.exporting.formats import saved_model
+from kcv_train.runs import model_file
 
 NAMES = ["red", "grün", "blue\nsky"]
 NOTE = {
@@ -71,16 +72,16 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model_file(tmp_path_factory):
+def trained(tmp_path_factory):
     path = tmp_path_factory.mktemp("model") / "model.keras"
-    path.write_bytes(model_files.keras_bytes(network(), NOTE))
+    path.write_bytes(model_file.keras_bytes(network(), NOTE))
     return path
 
 
 @pytest.fixture(scope="module")
-def served(model_file, photos, tmp_path_factory):
+def served(trained, photos, tmp_path_factory):
     output = tmp_path_factory.mktemp("served")
-    return kcv_train.export(model_file, "saved_model", output, data=photos / "r")["path"]
+    return kcv_train.export(trained, "saved_model", output, data=photos / "r")["path"]
 
 
 STRANGER = """
@@ -113,11 +114,11 @@ print(json.dumps([answers, pairs, [json.loads(each)["class_names"] for each in d
 
 
 def test_every_format_answers_as_predict_where_kcv_train_cannot_be_imported(
-    model_file, served, photos, tmp_path, capfd
+    trained, served, photos, tmp_path, capfd
 ):
     need_extra()
     for name in ("m.keras", "m.onnx", "m.tflite"):
-        result = kcv_train.export(model_file, output=tmp_path / name, data=photos / "g")
+        result = kcv_train.export(trained, output=tmp_path / name, data=photos / "g")
         assert (result["agreement"], result["examples"], result["accuracy"]) == (1, 16, None)
         assert result["bytes"] == (tmp_path / name).stat().st_size
     printed = capfd.readouterr()
@@ -133,7 +134,7 @@ def test_every_format_answers_as_predict_where_kcv_train_cannot_be_imported(
     child = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
     answers, pairs, names = json.loads(child.stdout)
-    expected = predicted(model_file, files)
+    expected = predicted(trained, files)
     assert np.ptp(expected, axis=0).max() > 0.1
     for format, rows in answers.items():
         np.testing.assert_allclose(rows, expected, atol=2e-3, err_msg=format)
@@ -146,7 +147,7 @@ def test_every_format_answers_as_predict_where_kcv_train_cannot_be_imported(
 
 
 @pytest.mark.core
-def test_the_signature_for_files_decodes_as_predict_does(model_file, served, tmp_path):
+def test_the_signature_for_files_decodes_as_predict_does(trained, served, tmp_path):
     image = picture(100)
     for orientation in range(1, 9):
         exif = Image.Exif()
@@ -162,34 +163,36 @@ def test_the_signature_for_files_decodes_as_predict_does(model_file, served, tmp
     files = sorted(tmp_path.iterdir())
     loaded = tf.saved_model.load(served)
     answer = loaded.signatures["serving_bytes"](tf.constant([f.read_bytes() for f in files]))
-    expected = np.array(predicted(model_file, files))
+    expected = np.array(predicted(trained, files))
     assert served.endswith("/1") and np.ptp(expected[:8], axis=0).max() > 0.1
     np.testing.assert_allclose(answer["probabilities"], expected, atol=0.01)
     assert [x.decode() for x in answer["label"].numpy()] == [NAMES[i] for i in expected.argmax(1)]
 
 
 @pytest.mark.core
-def test_an_export_that_disagrees_leaves_the_earlier_one(model_file, tmp_path, monkeypatch, capsys):
+def test_an_export_that_disagrees_leaves_the_earlier_one(trained, tmp_path, monkeypatch, capsys):
     output = tmp_path / "model.keras"
-    arguments = ["export", str(model_file), "--output", str(output), "--check_images", "4"]
+    arguments = ["export", str(trained), "--output", str(output), "--check_images", "4"]
     assert main.run(arguments) == 0
     printed, earlier = capsys.readouterr(), output.read_bytes()
     assert "4 of 4 generated pictures" in printed.out and "--data" in printed.err
-    build = framing.build
-    monkeypatch.setattr(framing, "build", lambda note: build({**note, "eval_crop": 1.0}))
+    build = eval_transform_portable.build
+    monkeypatch.setattr(
+        eval_transform_portable, "build", lambda note: build({**note, "eval_crop": 1.0})
+    )
     assert main.run(arguments) == 1
     assert "disagrees with predict" in capsys.readouterr().err
     assert output.read_bytes() == earlier and os.listdir(tmp_path) == [output.name]
     with pytest.raises(UsageError, match="not an earlier export"):
-        kcv_train.export(model_file, output=model_file)
+        kcv_train.export(trained, output=trained)
 
 
 @pytest.mark.core
-def test_large_and_damaged_photos_do_not_count_against_an_export(model_file, tmp_path):
+def test_large_and_damaged_photos_do_not_count_against_an_export(trained, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (333, 501, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "large.jpg")
     (tmp_path / "damaged.jpg").write_bytes(b"\xff\xd8 and nothing")
-    result = kcv_train.export(model_file, output=tmp_path / "m.keras", data=tmp_path)
+    result = kcv_train.export(trained, output=tmp_path / "m.keras", data=tmp_path)
     assert result["examples"] == 1 and result["max_difference"] < 1e-3
     assert result["latency_size"] == [84, 126]
 
@@ -227,7 +230,7 @@ def test_a_run_is_quantised_on_its_own_data(photos, tmp_path, capsys):
     assert result["precision"] == "int8" and np.int8 in tensor_types(output)
     assert result["examples"] + result["calibration_examples"] == 48
     assert result["calibration_overlap"] == 0
-    logged = model_files.note_of((tmp_path / "run/best.keras").read_bytes())["metrics"]
+    logged = model_file.note_of((tmp_path / "run/best.keras").read_bytes())["metrics"]
     assert result["accuracy"]["predict"] == pytest.approx(logged["val_accuracy"])
 
     assert main.run([*arguments, "float16"]) == 0
@@ -271,7 +274,7 @@ def test_an_operation_that_a_format_lacks_is_a_short_error(tmp_path):
 
 ON_JAX = """
 import sys, keras, kcv_train
-from kcv_train.exporting import saved_model
+from kcv_train.exporting.formats import saved_model
 
 assert keras.backend.backend() == "jax"
 assert kcv_train.export(sys.argv[1], "saved_model", "served", check_images=2)["agreement"] == 1
@@ -280,11 +283,11 @@ saved_model.write_plain(keras.saving.load_model(sys.argv[1]), "plain")
 
 
 @pytest.mark.core
-def test_a_process_on_jax_exports_too(model_file, served, tmp_path):
+def test_a_process_on_jax_exports_too(trained, served, tmp_path):
     if not importlib.util.find_spec("jax"):
         missing("needs the jax extra")
     child = subprocess.run(
-        [sys.executable, "-c", ON_JAX, model_file],
+        [sys.executable, "-c", ON_JAX, trained],
         cwd=tmp_path,
         env=os.environ | {"KERAS_BACKEND": "jax"},
         capture_output=True,

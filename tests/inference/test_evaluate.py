@@ -8,18 +8,18 @@ import shutil
 
 import keras
 import numpy as np
-import pictures
 import pytest
 import tensorflow as tf
 from PIL import Image
 from scipy import special
+from support import images as pictures
 
 import kcv_train
 from kcv_train import UsageError
 from kcv_train.cli import main
-from kcv_train.inference import classifier, measures, saved, scoring, selection
-from kcv_train.inference.answers import Predictions
-from kcv_train.training.objective import Objective
+from kcv_train.inference import classifier, eval_data, metrics, saved, scoring
+from kcv_train.inference.outputs import Predictions
+from kcv_train.training.workloads.classification.class_objective import Objective
 
 
 @pytest.fixture(scope="module")
@@ -85,17 +85,17 @@ def test_training_images_are_never_scored_silently(run, home, tmp_path, capsys):
 def test_the_held_out_part_is_found_by_path_and_by_content(run, loaded, home, tmp_path):
     moved = shutil.copytree(home / "photos", tmp_path / "moved")
     for data in (None, home / "photos", moved):
-        chosen = selection.select(loaded, data, None)
+        chosen = eval_data.select(loaded, data, None)
         assert chosen.split.records.tolist() == run.predictions.records.tolist()
         assert "held out" in chosen.about
-        train = selection.select(loaded, data, "train")
+        train = eval_data.select(loaded, data, "train")
         assert sorted([*train.split.records, *chosen.split.records]) == list(range(150))
-        assert selection.seen(loaded, train) == {"train": len(train.split), "validation": 0}
-        assert len(selection.select(loaded, data, "all").split) == 150
-    fresh = selection.select(loaded, pictures.folders(tmp_path / "new", seed=500), None)
-    assert selection.seen(loaded, fresh) == {"train": 0, "validation": 0}
+        assert eval_data.seen(loaded, train) == {"train": len(train.split), "validation": 0}
+        assert len(eval_data.select(loaded, data, "all").split) == 150
+    fresh = eval_data.select(loaded, pictures.folders(tmp_path / "new", seed=500), None)
+    assert eval_data.seen(loaded, fresh) == {"train": 0, "validation": 0}
     with pytest.raises(UsageError, match="no 'test' split"):
-        selection.select(loaded, None, "test")
+        eval_data.select(loaded, None, "test")
 
 
 def test_data_that_has_changed_or_gone_is_mentioned(run, home, tmp_path, capsys):
@@ -206,7 +206,7 @@ def test_mixed_precision_is_dropped_unless_the_machine_has_it(policy, tmp_path, 
     plain = classifier.load(path)
     wanted = special.softmax(images.mean((1, 2)) / 20, 1)
     np.testing.assert_allclose(plain.probabilities(plain.logits(images)), wanted, atol=1e-6)
-    monkeypatch.setattr("kcv_train.machine.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("kcv_train.runtime.machine.cpu_has_bfloat16", lambda: True)
     kept = saved.mixed_policy(classifier.load(path, as_trained=True).model)
     assert kept == (policy if policy == "mixed_bfloat16" else None)
 
@@ -217,7 +217,7 @@ def test_each_loss_is_the_one_that_training_uses(multi_label, binary):
     rows = np.eye(3, dtype="float32")[[0, 2, 1, 1]]
     given = Predictions(logits, rows if multi_label else rows.argmax(1), None, "abc", multi_label)
     wanted = np.mean(Objective(3, multi_label, 0.2, binary=binary).losses(rows, logits))
-    assert measures.cross_entropy(given, smoothing=0.2, binary=binary) == pytest.approx(wanted)
+    assert metrics.cross_entropy(given, smoothing=0.2, binary=binary) == pytest.approx(wanted)
 
 
 def test_a_published_model_agrees_with_timm_on_numbered_labels(shared_data, tmp_path):

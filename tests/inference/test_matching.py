@@ -1,12 +1,12 @@
 """Any data is labelled with the model's own classes."""
 
 import numpy as np
-import pictures
 import pytest
+from support import images as pictures
 
 from kcv_train import UsageError
 from kcv_train.data import demo
-from kcv_train.inference import selection
+from kcv_train.inference import eval_data
 from kcv_train.inference.classifier import Classifier
 
 ANIMALS = ("cat", "Great Dane", "fox", "owl")
@@ -14,7 +14,7 @@ ANIMALS = ("cat", "Great Dane", "fox", "owl")
 
 def labels_of(data, names=ANIMALS, multi_label=False, named=True, **more):
     classifier = Classifier(None, tuple(names), multi_label, pictures.FRAMING, named=named)
-    split = selection.select(classifier, data, more.pop("split", None), **more).split
+    split = eval_data.select(classifier, data, more.pop("split", None), **more).split
     assert split.class_names == tuple(names)
     return split.labels.tolist()
 

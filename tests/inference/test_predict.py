@@ -7,16 +7,24 @@ import shutil
 import sys
 
 import numpy as np
-import pictures
 import pytest
 from PIL import Image
 from scipy import special
+from support import images as pictures
 
 import kcv_train
-from kcv_train import UsageError, model_files
+from kcv_train import UsageError
 from kcv_train.cli import main
-from kcv_train.inference import classifier, files, meter, prediction, scoring, writing
+from kcv_train.inference import (
+    classifier,
+    image_files,
+    meter,
+    prediction,
+    prediction_formats,
+    scoring,
+)
 from kcv_train.inference.prediction import Guess, Prediction
+from kcv_train.runs import model_file
 
 NAMES = ("=red()", "green\x1b[2J", "blue")
 
@@ -26,7 +34,7 @@ def model(tmp_path_factory):
     network = classifier.load(pictures.mean_colour(), image_size=(20, 28))
     note = {**network.framing, "class_names": NAMES, "multi_label": False, "temperature": 2.0}
     path = tmp_path_factory.mktemp("model") / "colours.keras"
-    path.write_bytes(model_files.keras_bytes(network.model, note))
+    path.write_bytes(model_file.keras_bytes(network.model, note))
     return str(path)
 
 
@@ -36,7 +44,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def listed(*paths):
-    found = files.listing(paths)
+    found = image_files.listing(paths)
     return [found.problems.get(n, found.path(n)) for n in range(found.store.size)]
 
 
@@ -123,25 +131,25 @@ def said(name):
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(1)", " =1", "\uff1d1", '=",",1'])
 def test_no_cell_is_a_formula(name):
-    heading, row = csv.reader(writing.csv_lines(said(name)))
+    heading, row = csv.reader(prediction_formats.csv_lines(said(name)))
     assert heading == ["path", "label", "probability", "label_2", "probability_2"]
     assert row == [f"'{name}", f"'{name}", "0.75", "plain", "0.25"]
 
 
 def test_no_format_lets_control_characters_through():
     name = "\t=a\r\n\x1b]0;b\x07\x9b\u202e\udce9é"
-    for lines in writing.FORMATS.values():
+    for lines in prediction_formats.FORMATS.values():
         assert all(line.isprintable() for line in lines(said(name)))
-    assert json.loads(*writing.json_lines(said(name)))["path"] == name
+    assert json.loads(*prediction_formats.json_lines(said(name)))["path"] == name
 
 
 def test_the_table_is_aligned_and_written_as_results_arrive():
-    assert list(writing.table_lines(said("a cat.jpg"))) == [
+    assert list(prediction_formats.table_lines(said("a cat.jpg"))) == [
         "Image      Class      Probability",
         "a cat.jpg  a cat.jpg        75.0%",
         "           plain            25.0%",
     ]
-    for lines in writing.FORMATS.values():
+    for lines in prediction_formats.FORMATS.values():
         many = iter(said("a") * 1000)
         next(lines(many))
         assert len(list(many)) > 900

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 import kcv_train
-from kcv_train import models
+from kcv_train.models import registry
 
 from . import programs
 
@@ -141,5 +141,5 @@ def test_a_pack_holds_the_photos():
 
 def test_models_keep_their_variables_in_the_order_that_checkpoints_rely_on(expected):
     for name, digest in expected["variable layouts"].items():
-        shapes = [tuple(each.shape) for each in models.build(name, 3, (32, 32), {}).variables]
+        shapes = [tuple(each.shape) for each in registry.build(name, 3, (32, 32), {}).variables]
         assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:16] == digest, name

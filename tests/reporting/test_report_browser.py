@@ -5,12 +5,12 @@ import os
 import pathlib
 import shutil
 
-import made_up_runs as made
 import numpy as np
 import pytest
-from browser import Browser
-from conftest import missing
 from sklearn import metrics
+from support import made_up_runs as made
+from support import missing
+from support.browser import Browser
 
 import kcv_train
 from kcv_train.reporting import page

@@ -9,23 +9,32 @@ import re
 import subprocess
 import sys
 
-import made_up_runs as made
 import numpy as np
 import pytest
 import tensorflow as tf
-from made_up_runs import words
 from PIL import Image
 from scipy.special import expit, softmax
 from sklearn import metrics
+from support import made_up_runs as made
+from support.made_up_runs import words
 
 import kcv_train
 from kcv_train import Config, UsageError
 from kcv_train.cli import main
 from kcv_train.data import demo
 from kcv_train.data.sources import stream
-from kcv_train.data.split import ShardedStore, Split
-from kcv_train.data.splits import open_split
-from kcv_train.reporting import charts, curves, evidence, page, pictures, speed, stored, text
+from kcv_train.data.splits.opening import open_split
+from kcv_train.data.splits.types import ShardedStore, Split
+from kcv_train.reporting import (
+    charts,
+    curves,
+    formatting,
+    page,
+    report_data,
+    report_images,
+    snapshot,
+    speed,
+)
 
 PETS = ("cat", "dog", "fox")
 
@@ -63,7 +72,7 @@ def test_mistakes_are_the_most_confident_and_show_their_own_picture(pets):
     confidence = softmax(said.logits.astype(float) / 1.5, axis=1).max(1)
     wrong = np.flatnonzero(said.logits.argmax(1) != said.labels)
     expected = wrong[np.argsort(-confidence[wrong])][:24]
-    mistakes = stored.read(run_dir).validation["mistakes"]
+    mistakes = snapshot.read(run_dir).validation["mistakes"]
     assert [round(pixels(each["picture"]).mean()) for each in mistakes] == expected.tolist()
     assert [each["said"][0]["probability"] for each in mistakes] == pytest.approx(
         confidence[expected]
@@ -90,7 +99,7 @@ def test_multi_label(tmp_path):
     first = words(path, "mistakes").partition(".jpg")[0]
     assert f"{'missed' if said.labels[row, tag] else 'added'} tag{tag}" in first
     assert first.endswith(f"{row:04}")
-    label, added, count = stored.read(str(tmp_path)).validation["pairs"][0]
+    label, added, count = snapshot.read(str(tmp_path)).validation["pairs"][0]
     missed = (said.labels[:, label] == 1) & (said.logits[:, label] < 0)
     assert count == (missed & (said.labels[:, added] == 0) & (said.logits[:, added] > 0)).sum() > 0
     assert "Validation mAP" in words(path)
@@ -124,7 +133,7 @@ def test_mixed_labels_are_named_and_the_grid_is_written(tmp_path, pets):
     run_dir = made.write_bare(tmp_path, PETS, [], finished=False)
     images = np.zeros((2, 8, 8, 3), np.uint8) + np.uint8([[[[255, 0, 0]]], [[[0, 0, 255]]]])
     splits = made.Splits(split, split)
-    evidence.at_start(run_dir, images, np.array([[0.3, 0, 0.7], [0, 1, 0]]), PETS, splits, [])
+    report_data.at_start(run_dir, images, np.array([[0.3, 0, 0.7], [0, 1, 0]]), PETS, splits, [])
     sheet = Image.open(tmp_path / "augmented.png")
     assert [sheet.getpixel((x, 90)) for x in (90, 280)] == [(255, 0, 0), (0, 0, 255)]
     path = kcv_train.report(run_dir)
@@ -147,13 +156,13 @@ def test_the_bottleneck_and_advice_in_real_flags(tmp_path, capsys, waiting, kind
     rows[0].update(seconds=102, images_per_second=10, data_wait_seconds=90 * (waiting < 0.5))
     hardware = {"kind": kind, "cpu_bfloat16": True, "count": 2}
     run_dir = made.write_bare(tmp_path, PETS, rows, hardware=hardware, data="a b", pretrained=True)
-    found = speed.measure(stored.read(run_dir))
+    found = speed.measure(snapshot.read(run_dir))
     assert (found.images_per_second, found.validating) == pytest.approx((100, 4))
     assert found.waiting_share == pytest.approx(waiting)
     said = words(kcv_train.report(run_dir), "speed")
     assert ("The input pipeline was" if waiting > 0.5 else "The model was") in said
     assert ("kcv-train pack 'a b'" if waiting > 0.5 else "--use_mixed_precision") in said
-    for code in re.findall("`(.*?)`", " ".join(speed.advice(stored.read(run_dir), found))):
+    for code in re.findall("`(.*?)`", " ".join(speed.advice(snapshot.read(run_dir), found))):
         command = code.split()[1] if code.startswith("kcv-train") else "train"
         assert main.run([command, "--help"]) == 0
         known = re.findall(r"--(?:\[no\])?(\w+)", capsys.readouterr().out)
@@ -174,7 +183,7 @@ def test_a_run_without_classes_gets_curves_and_settings(tmp_path):
     run_dir = made.write_bare(tmp_path, None, rows, seed=7)
     record = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({**record, "task": {"steps": 150}}))
-    l1, psnr = curves.of_run(stored.read(run_dir))
+    l1, psnr = curves.of_run(snapshot.read(run_dir))
     assert (l1.title, psnr.title, psnr.unit) == ("l1", "psnr", "step")
     assert {one.name: one.points[-1] for one in psnr.series} == {
         "easy": (150, 23),
@@ -199,7 +208,7 @@ def test_a_comparison_overlays_curves_and_lists_only_differences(tmp_path, monke
         "What differs Setting a/run b/run rot90 false true epochs 4 2"
     )
     assert "not all validated on the same" not in words("comparison.html")
-    chart = curves.of_runs([stored.read(first), stored.read(second)], "ab")[0]
+    chart = curves.of_runs([snapshot.read(first), snapshot.read(second)], "ab")[0]
     for series, epochs in zip(chart.series, (4, 2), strict=True):
         assert series.points == [
             (row["epoch"], row["val_accuracy"]) for row in made.history(epochs)
@@ -226,7 +235,7 @@ def test_thinning_keeps_a_spike_and_rounding_keeps_a_mistake():
     kept = charts.chart("", [charts.Series("", 0, points)]).series[0].points
     assert len(kept) <= 1002
     assert {points[0], points[12_345], points[-1]} <= set(kept)
-    assert [text.percent(value) for value in (0.9999, 1.0)] == ["99.9%", "100.0%"]
+    assert [formatting.percent(value) for value in (0.9999, 1.0)] == ["99.9%", "100.0%"]
 
 
 def test_thumbnails_from_shards_that_cannot_seek(tmp_path):
@@ -234,7 +243,7 @@ def test_thumbnails_from_shards_that_cannot_seek(tmp_path):
     demo.write_demo_records(folder, image_size=16, classes=2, train=510, validation=2)
     split = open_split(Config(data=folder), "train")
     assert isinstance(split.store, ShardedStore)
-    found = pictures.thumbnails(split, dict.fromkeys([3, 509]))
+    found = report_images.thumbnails(split, dict.fromkeys([3, 509]))
     last = list(tf.data.TFRecordDataset(f"{folder}/train-00001-of-00002").as_numpy_iterator())[-1]
     file = tf.train.Example.FromString(last).features.feature["image/encoded"].bytes_list.value[0]
     assert found.keys() == {3, 509}
@@ -245,8 +254,8 @@ def test_a_stream_in_another_order_gives_no_thumbnails():
     greys = np.broadcast_to(np.uint8([0, 100, 200])[:, None, None, None], (3, 8, 8, 3))
     dataset = tf.data.Dataset.from_tensor_slices((greys, [0, 1, 2]))
     split = Split("validation", stream.DatasetStore(dataset, 3, PETS, 0), np.arange(3), None, PETS)
-    assert pixels(pictures.thumbnails(split, {1: 1, 2: 2})[1]).mean() == 100
-    assert pictures.thumbnails(split, {1: 1, 2: 0}) == {}
+    assert pixels(report_images.thumbnails(split, {1: 1, 2: 2})[1]).mean() == 100
+    assert report_images.thumbnails(split, {1: 1, 2: 0}) == {}
 
 
 def test_a_remote_run(pets):
@@ -268,7 +277,7 @@ def test_a_finished_page_is_rebuilt_without_tensorflow(pets, tmp_path):
     subprocess.run(
         [sys.executable, "-c", script, "report", pets[1], "--output", output], check=True
     )
-    assert output.read_text("utf-8") == page.of_run(stored.read(pets[1]))
+    assert output.read_text("utf-8") == page.of_run(snapshot.read(pets[1]))
 
 
 def test_mistakes_of_the_user(pets, tmp_path):

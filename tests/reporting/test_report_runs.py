@@ -9,13 +9,13 @@ import keras
 import numpy as np
 import pytest
 import tiny_train
-from made_up_runs import words
 from PIL import Image
+from support.made_up_runs import words
 
 import kcv_train
-from kcv_train import model_files
-from kcv_train.models import catalog
-from kcv_train.reporting import api
+from kcv_train.models import registry
+from kcv_train.reporting import reporter
+from kcv_train.runs import model_file
 
 
 def content(folder):
@@ -55,7 +55,7 @@ def watched(tmp_path_factory):
             callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=look)],
         )
     finally:
-        catalog._architectures = stock
+        registry._architectures = stock
     return types.SimpleNamespace(run=run, root=root, photos=photos, untouched=untouched)
 
 
@@ -88,7 +88,7 @@ def test_a_large_validation_set_is_sampled_and_a_lost_one_explained(watched, tmp
     folder = shutil.copytree(watched.run.dir, tmp_path / "run")
     (folder / "results.json").unlink()
     (folder / "report" / "validation.json").unlink()
-    monkeypatch.setattr(api, "MOST_SCORED", 10)
+    monkeypatch.setattr(reporter, "MOST_SCORED", 10)
     assert re.search("on (9|10) of the 26 validation images", words(kcv_train.report(folder)))
     watched.photos.rename(tmp_path / "moved")
     assert str(watched.photos) in words(kcv_train.report(folder), "unscored")
@@ -102,6 +102,6 @@ def test_a_large_validation_set_is_sampled_and_a_lost_one_explained(watched, tmp
 def test_a_model_of_a_later_release_is_refused(watched, tmp_path, opened, name, monkeypatch):
     monkeypatch.chdir(tmp_path)
     best = shutil.copytree(watched.run.dir, tmp_path / "run") / "best.keras"
-    best.write_bytes(model_files.with_note(best.read_bytes(), {"format_version": 2}))
+    best.write_bytes(model_file.with_note(best.read_bytes(), {"format_version": 2}))
     with pytest.raises(kcv_train.UsageError, match="format version 2"):
         opened(best.parent / name)

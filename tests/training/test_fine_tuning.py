@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 from fault_drill import outcome
 from sklearn.linear_model import LogisticRegression
+from support.callbacks import Stop
 
 import kcv_train
-from kcv_train import UsageError, machine, models, origin, request
-from kcv_train.training import fitting, linear, probe
-
-from .test_resume import Stop
+from kcv_train import UsageError
+from kcv_train.models import registry
+from kcv_train.runs import origin
+from kcv_train.runtime import machine
+from kcv_train.training import fitting, request
+from kcv_train.training.tools import linear_probe, logistic_regression
 
 #: Every feature of the step at once. Tiny's backbone has two blocks.
 STAGED = dict(
@@ -25,7 +28,7 @@ STAGED = dict(
 
 def backbone():
     keras.utils.set_random_seed(1)
-    return models.build("Tiny", 4, (16, 16), {})
+    return registry.build("Tiny", 4, (16, 16), {})
 
 
 class Changes(keras.callbacks.Callback):
@@ -78,7 +81,7 @@ def test_a_probe_then_staged_unfreezing_resumes_exactly(train, monkeypatch, caps
 def test_a_run_that_only_probes_is_calibrated_and_evaluates_as_it_logged(
     train, monkeypatch, capsys
 ):
-    monkeypatch.setattr(probe, "_MOST_VALUES", 12 * 36)
+    monkeypatch.setattr(linear_probe, "_MOST_VALUES", 12 * 36)
     run = train(model_name=None, model=backbone(), probe=True, epochs=1, clip_norm=1)
     err = capsys.readouterr().err
     assert "uses 36 of the 48" in err and "`clip_norm` has no effect" in err
@@ -95,12 +98,14 @@ def test_the_solver_finds_scikit_learn_s_logistic_regression():
     features = (rng.normal(size=(90, 5)) + np.eye(3, 5)[classes]).astype("float32")
     weights = rng.uniform(0.5, 2, 90)
     inputs = np.hstack([features, np.ones((90, 1), "float32")])
-    solution = linear.solve(inputs, np.eye(3)[classes], weights, False, 0.01)
+    solution = logistic_regression.solve(inputs, np.eye(3)[classes], weights, False, 0.01)
     theirs = LogisticRegression(C=100 / weights.sum(), tol=1e-8).fit(features, classes, weights)
     np.testing.assert_allclose(solution[:-1].T, theirs.coef_, atol=5e-3)
 
     scaled = features * [1, 100, 10, 50, 30] + 1000  # The fit undoes any scale and offset.
-    kernel, bias = linear.fit(scaled.astype("float32"), np.eye(3)[classes], weights, False)
+    kernel, bias = logistic_regression.fit(
+        scaled.astype("float32"), np.eye(3)[classes], weights, False
+    )
     assert np.mean((scaled @ kernel + bias).argmax(1) == theirs.predict(features)) > 0.85
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kcv_train import Config, UsageError
-from kcv_train.training import rates, sizes
+from kcv_train.training import learning_rate, progressive
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ from kcv_train.training import rates, sizes
 )
 def test_the_stages(settings, expected):
     config = Config(epochs=10, **settings)
-    assert sizes.stages(config) == expected
-    assert rates.callbacks(config)[-1].start_from_epoch == expected[-1][1]
+    assert progressive.stages(config) == expected
+    assert learning_rate.callbacks(config)[-1].start_from_epoch == expected[-1][1]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,9 @@ def test_a_run_grows_its_images_and_resumes_exactly_with_augmentation_on_the_dev
 
 def test_the_rate_is_not_lowered_before_the_full_size():
     stages = dict(progressive_sizes=96, progressive_epochs=20)
-    lowering = rates.callbacks(Config(learning_rate_schedule="ReduceOnPlateau", **stages))[0]
+    lowering = learning_rate.callbacks(Config(learning_rate_schedule="ReduceOnPlateau", **stages))[
+        0
+    ]
     model = keras.Sequential()
     model.compile(keras.optimizers.SGD(1.0))
     lowering.set_model(model)

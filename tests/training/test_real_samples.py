@@ -7,7 +7,7 @@ import pathlib
 
 import numpy as np
 import pytest
-from conftest import missing
+from support import missing
 
 from kcv_train.errors import UsageError
 

@@ -9,44 +9,19 @@ import shutil
 import signal
 from unittest import mock
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from fault_drill import outcome
+from support.callbacks import Stop
 
 import kcv_train
-from kcv_train import UsageError, model_files
+from kcv_train import UsageError
 from kcv_train.errors import RunError
+from kcv_train.runs import model_file
 from kcv_train.training import storage
 
 FULL = dict(epochs=3, ema_decay=0.9, gradient_accumulation_steps=4, checkpoint_every_steps=4)
-
-
-class Stop(keras.callbacks.Callback):
-    """Sends a signal from one hook's `nth` call, and counts steps across resumes."""
-
-    def __init__(self, hook=None, nth=1, number=signal.SIGINT):
-        super().__init__()
-        self.hook, self.left, self.number, self.batches = hook, nth, number, []
-
-    def get_state(self):
-        return self.batches
-
-    def set_state(self, state):
-        self.batches = state
-
-    def reach(self, hook):
-        self.left -= hook == self.hook
-        if hook == self.hook and self.left == 0:
-            signal.raise_signal(self.number)
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.batches.append([batch, logs["loss"]])
-        self.reach("step")
-
-    def on_test_batch_end(self, batch, logs=None):
-        self.reach("validation")
 
 
 @pytest.fixture(scope="module")
@@ -131,16 +106,16 @@ def test_a_finished_run_trains_nothing(train, copy, capsys):
 
 def test_more_epochs_continue_a_run_and_a_better_best_model_stays(train, copy, capsys):
     data = (copy / "best.keras").read_bytes()
-    note = model_files.note_of(data)
+    note = model_file.note_of(data)
     note["metrics"].update(val_accuracy=1.0, val_loss=0.0)
-    better = model_files.keras_bytes(model_files.load(data), note)
+    better = model_file.keras_bytes(model_file.load(data), note)
     (copy / "best.keras").write_bytes(better)
     run = train(**{**FULL, "epochs": 5, "keep_every_epochs": 4, "keep_checkpoints": 2})
     assert "set to 3 epochs and is now set to 5. The warm-up" in capsys.readouterr().err
     assert run.dir == "runs/train" and run.history["epoch"] == [1, 2, 3, 4, 5]
     kept = (copy / "best.keras").read_bytes()
-    assert model_files.with_note(kept, note) == model_files.with_note(better, note)
-    assert model_files.note_of(kept)["metrics"] == note["metrics"]
+    assert model_file.with_note(kept, note) == model_file.with_note(better, note)
+    assert model_file.note_of(kept)["metrics"] == note["metrics"]
     assert checkpoints_of(copy) == [
         "step-000000024-keep.npz",
         "step-000000028.npz",

@@ -13,10 +13,11 @@ from sklearn.metrics import average_precision_score, f1_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kcv_train
-from kcv_train import Config, UsageError, models
+from kcv_train import Config, UsageError
 from kcv_train import recipe as recipes
 from kcv_train.errors import RunError
-from kcv_train.training import pace, rates
+from kcv_train.models import registry
+from kcv_train.training import learning_rate, plan
 
 
 def predictions(model, data, split="validation"):
@@ -54,7 +55,7 @@ def test_a_run_leaves_files_that_give_the_logged_scores(train, records, capsys):
     assert [float(row["val_loss"]) for row in rows] == run.history["val_loss"]
     assert run.history["epoch"] == [1, 2, 3]
 
-    rebuilt = models.build("Tiny", 4, (16, 16), {})
+    rebuilt = registry.build("Tiny", 4, (16, 16), {})
     rebuilt.load_weights("out/model.hdf5")
     best = int(np.lexsort((run.history["val_loss"], -np.array(run.history["val_accuracy"])))[0])
     saved = [keras.saving.load_model(folder / name) for name in ("best.keras", "last.keras")]
@@ -202,18 +203,18 @@ def test_a_mistake_is_refused_before_anything_is_written(train, changes, message
 
 def test_the_imagenet_recipe_scales_batch_and_rate_and_keeps_kerascv_s_rules():
     config = recipes.find("imagenet").config
-    assert pace.resolve(config, 4, 1_281_167) == pace.Pace(512, pytest.approx(0.2), 2502)
-    assert pace.resolve(config.replace(global_batch_size=64), 4, 640) == pace.Pace(64, 0.025, 10)
+    assert plan.resolve(config, 4, 1_281_167) == plan.Pace(512, pytest.approx(0.2), 2502)
+    assert plan.resolve(config.replace(global_batch_size=64), 4, 640) == plan.Pace(64, 0.025, 10)
     with pytest.raises(UsageError, match="Use 96 or 104"):
-        pace.resolve(config.replace(global_batch_size=100), 8, 640)
+        plan.resolve(config.replace(global_batch_size=100), 8, 640)
 
-    plateau, stopping = rates.callbacks(config)
+    plateau, stopping = learning_rate.callbacks(config)
     assert (plateau.factor, plateau.patience, plateau.min_delta) == (0.1, 10, 0.001)
-    assert (plateau.min_lr, stopping.patience, rates.clip_norm(config)) == (1e-4, 20, 10)
+    assert (plateau.min_lr, stopping.patience, learning_rate.clip_norm(config)) == (1e-4, 20, 10)
     assert plateau.monitor == stopping.monitor == "val_loss"
 
     cosine = config.replace(learning_rate_schedule="CosineDecayWithWarmup", epochs=10)
-    rate = rates.schedule(cosine, pace.Pace(512, 0.2, 100))
+    rate = learning_rate.schedule(cosine, plan.Pace(512, 0.2, 100))
     values = [float(rate(step)) for step in (0, 50, 100, 200, 600, 1000)]
     assert values == pytest.approx([0, 0.1, 0.2, 0.2, 0.1, 0], abs=1e-6)
-    assert rates.clip_norm(cosine) == 0 and len(rates.callbacks(cosine)) == 1
+    assert learning_rate.clip_norm(cosine) == 0 and len(learning_rate.callbacks(cosine)) == 1

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kcv_train import log
-from kcv_train.data.sources import stores
-from kcv_train.data.sources.part import Labels, Part, content_key
-from kcv_train.data.split import IndexedStore
+from kcv_train.data.splits.stored import Labels, Part, content_key
+from kcv_train.data.splits.types import IndexedStore
+from kcv_train.data.stores import shard_stores
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 
 def pixel_scale(low: float, high: float, is_float: bool, origin: str) -> float:
@@ -58,18 +58,22 @@ class ArrayStore(IndexedStore):
         return self._keys
 
     def fingerprint(self) -> str:
-        return stores.digest(self._keys)
+        return shard_stores.digest(self._keys)
 
     def revision(self) -> str:
         sums = np.fromiter((zlib.crc32(image.tobytes()) for image in self._images), np.uint32)
-        return stores.digest(np.array(self._images.shape), sums)
+        return shard_stores.digest(np.array(self._images.shape), sums)
 
     def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
         def convert(record: tf.Tensor, pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return record, to_rgb(pixels, self._scale)
 
         spec = tf.TensorSpec(self._images.shape[1:], self._images.dtype)
-        return stores.read_in_python(records, self._images.__getitem__, spec).map(convert).unbatch()
+        return (
+            shard_stores.read_in_python(records, self._images.__getitem__, spec)
+            .map(convert)
+            .unbatch()
+        )
 
 
 def _labels(labels: np.ndarray, origin: str) -> Labels:

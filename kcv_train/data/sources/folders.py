@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kcv_train import log
 from kcv_train.data.sources import fs
-from kcv_train.data.sources.part import SPLIT_NAMES, Labels, Part, split_in
-from kcv_train.data.sources.stores import FileStore
+from kcv_train.data.splits.stored import SPLIT_NAMES, Labels, Part, split_in
+from kcv_train.data.stores.shard_stores import FileStore
 from kcv_train.errors import UsageError
 from kcv_train.paths import is_remote
+from kcv_train.utils import log
 
 IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png gif bmp dib webp tif tiff ppm pgm pbm pnm avif jp2 tga heic heif".split()  # noqa: SIM905

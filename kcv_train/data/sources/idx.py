@@ -7,8 +7,9 @@ import zlib
 
 import numpy as np
 
-from kcv_train.data.sources import arrays, fs, scans
-from kcv_train.data.sources.part import Part, split_in
+from kcv_train.data.sources import arrays, fs
+from kcv_train.data.splits.stored import Part, split_in
+from kcv_train.data.stores import shard_index
 from kcv_train.errors import UsageError
 
 #: Limit on one file's array, which is held in memory.
@@ -43,7 +44,7 @@ def read_array(path: str) -> np.ndarray:
             while len(data) <= size and (chunk := file.read(2**22)):
                 data += chunk
     except EOFError:
-        raise scans.cut_off(path, "before its end") from None
+        raise shard_index.cut_off(path, "before its end") from None
     except (*fs.READ_ERRORS, zlib.error) as error:
         raise fs.unreadable(path, error) from None
     if len(data) != size:

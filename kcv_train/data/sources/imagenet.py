@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from kcv_train.data.sources import folders, fs, webdataset
-from kcv_train.data.sources.part import Labels, Part
-from kcv_train.data.sources.stores import FileStore
+from kcv_train.data.splits.stored import Labels, Part
+from kcv_train.data.stores.shard_stores import FileStore
 from kcv_train.errors import UsageError
 from kcv_train.paths import is_remote
 

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from kcv_train import log
-from kcv_train.data.sources import folders, fs, tables
-from kcv_train.data.sources.part import (
+from kcv_train.data.sources import folders, fs
+from kcv_train.data.splits.stored import (
     LABEL_COLUMNS,
     MAX_CLASSES,
     SPLIT_NAMES,
@@ -22,9 +21,11 @@ from kcv_train.data.sources.part import (
     split_in,
     whole_number,
 )
-from kcv_train.data.sources.stores import FileStore
-from kcv_train.data.sources.texts import Texts
+from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.tables import table_files
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
+from kcv_train.utils.string_list import Texts
 
 SUFFIXES = ("csv", "tsv", "jsonl", "ndjson")
 _FILE_COLUMNS = (
@@ -66,11 +67,11 @@ def find(folder: str) -> list[tuple[str | None, str]]:
     return found
 
 
-def _heading(table: tables.Table, wanted: Sequence[str]) -> list[str]:
-    return [name for plain in wanted for name in table.columns if tables.plain(name) == plain]
+def _heading(table: table_files.Table, wanted: Sequence[str]) -> list[str]:
+    return [name for plain in wanted for name in table.columns if table_files.plain(name) == plain]
 
 
-def _file_column(table: tables.Table, path: str) -> str:
+def _file_column(table: table_files.Table, path: str) -> str:
     known = _heading(table, _FILE_COLUMNS)
     files = (
         name
@@ -82,8 +83,8 @@ def _file_column(table: tables.Table, path: str) -> str:
     return name
 
 
-def _no_column(table: tables.Table, path: str, wanted: str) -> UsageError:
-    return tables.MissingColumn(
+def _no_column(table: table_files.Table, path: str, wanted: str) -> UsageError:
+    return table_files.MissingColumn(
         f"{path} has values in the columns {', '.join(table.columns)}. Name one `{wanted}`. If the "
         "images are in class folders and this is not their list, give --data_format folders."
     )
@@ -109,7 +110,11 @@ def _separator(cells: set[str], plural: bool) -> str | None:
 
 def _pieces(texts: set[str], plural: bool) -> dict[str, list[str]]:
     """Returns the labels in each distinct cell."""
-    lists = {text: text.split(tables.ITEM)[1:] for text in texts if text.startswith(tables.ITEM)}
+    lists = {
+        text: text.split(table_files.ITEM)[1:]
+        for text in texts
+        if text.startswith(table_files.ITEM)
+    }
     texts = texts - lists.keys() - {""}
     if all(text[0] + text[-1] == "[]" for text in texts):  # As pandas saves a list.
         item = re.compile(r"'([^']*)'|\"([^\"]*)\"|([^\s,'\"\[\]]+)")
@@ -134,12 +139,12 @@ def _label_lists(cells: Texts, plural: bool) -> list[tuple[str, ...]]:
     return [parsed.get(cell, ()) for cell in cells]
 
 
-def _row_labels(table: tables.Table, file_column: str, path: str) -> list[tuple[str, ...]]:
+def _row_labels(table: table_files.Table, file_column: str, path: str) -> list[tuple[str, ...]]:
     """Returns each row's labels, from a label column or from a column of 0 and 1 per class."""
     spare = [file_column, *_heading(table, (*_SPLIT_COLUMNS, "id", "index", "text", "caption"))]
     others = [name for name in table.columns if name not in spare]
     if named := _heading(table, LABEL_COLUMNS) or (others if len(others) == 1 else []):
-        return _label_lists(table.columns[named[0]], tables.plain(named[0]) in _PLURAL_COLUMNS)
+        return _label_lists(table.columns[named[0]], table_files.plain(named[0]) in _PLURAL_COLUMNS)
     flags = {
         "0": False,
         "0.0": False,
@@ -221,16 +226,16 @@ def _leave_out(lines: list[int], path: str, lack: str) -> None:
         log.warn(f"{path}: rows with {lack} are left out ({len(lines):,} in all: line {shown}).")
 
 
-def _table(path: str) -> tables.Table:
+def _table(path: str) -> table_files.Table:
     text = fs.read_text(path)
     if not text or text.isspace():
-        return tables.Table({}, ())
+        return table_files.Table({}, ())
     if folders.suffix(path) in ("jsonl", "ndjson", "json") or text.lstrip().startswith("{"):
-        return tables.json_lines(text, path)
-    return tables.delimited(text, path, _is_heading, _is_file)
+        return table_files.json_lines(text, path)
+    return table_files.delimited(text, path, _is_heading, _is_file)
 
 
-def _image_rows(path: str) -> tuple[tables.Table, str]:
+def _image_rows(path: str) -> tuple[table_files.Table, str]:
     """Returns the rows that name an image, and the heading of the column that does."""
     table = _table(path)
     if not table.lines:
@@ -246,7 +251,9 @@ def _image_rows(path: str) -> tuple[tables.Table, str]:
     columns = table.columns
     for name in columns:
         columns[name] = Texts(itertools.compress(columns[name], real))
-    return tables.Table(columns, array.array("I", itertools.compress(table.lines, real))), heading
+    return table_files.Table(
+        columns, array.array("I", itertools.compress(table.lines, real))
+    ), heading
 
 
 def _repeats(files: Texts) -> int:
@@ -261,7 +268,7 @@ def _grouped(path: str, split: str) -> tuple[Texts, dict[str, tuple[Sequence[int
     files, labels = table.columns[heading], _row_labels(table, heading, path)
     multi_label = any(len(row) > 1 for row in labels)
     splits = next((table.columns[name] for name in _heading(table, _SPLIT_COLUMNS)), None)
-    names = {cell: canonical_split(tables.plain(cell)) or split for cell in set(splits or ())}
+    names = {cell: canonical_split(table_files.plain(cell)) or split for cell in set(splits or ())}
     groups: dict[str, array.array[int]] = collections.defaultdict(lambda: array.array("I"))
     unlabelled = []
     for row, line in enumerate(table.lines):
@@ -297,7 +304,7 @@ def read(path: str) -> dict[str, Part]:
     for split, file in lists:
         try:
             found = _read_list(file, split or "train")
-        except tables.MissingColumn:
+        except table_files.MissingColumn:
             if split != "test" or not parts:
                 raise
             log.info(f"{file} has no labels, so it is left out.")  # As in competitions.

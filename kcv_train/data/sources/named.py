@@ -4,9 +4,9 @@ import os
 import re
 from typing import Any
 
-from kcv_train import log
 from kcv_train.data.sources import fs, tfds
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 SHORT_NAMES = {
     "mnist": "mnist",

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.data.sources import fs, scans, shards, stores
-from kcv_train.data.sources.part import LABEL_COLUMNS, UNLABELLED, Part, content_key
+from kcv_train.data.sources import fs
+from kcv_train.data.splits.stored import LABEL_COLUMNS, UNLABELLED, Part, content_key
+from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
 
 #: Bound on the row groups that are open at once.
@@ -83,33 +84,33 @@ def _rows(file: Any, columns: list[str], groups: list[int] | None = None) -> Ite
         yield from zip(*(batch.column(name).to_pylist() for name in columns), strict=True)
 
 
-def _scan(path: str) -> scans.Scan:
-    def record(row: int, cell: Any, label: Any) -> scans.Record:
+def _scan(path: str) -> shard_index.Scan:
+    def record(row: int, cell: Any, label: Any) -> shard_index.Record:
         image, where = _image(cell, path), f"{path}, row {row}"
-        scans.check_size(len(image), where)
+        shard_index.check_size(len(image), where)
         labels = label if isinstance(label, list) else [UNLABELLED if label is None else label]
         if any(isinstance(value, float) and not value.is_integer() for value in labels):
             raise UsageError(f"{where} has the label {label}. Classes are whole numbers or names.")
         labels = [int(value) if isinstance(value, float | bool) else value for value in labels]
-        return scans.Record(row, len(image), content_key(image), labels)
+        return shard_index.Record(row, len(image), content_key(image), labels)
 
     with _opened(path) as file:
         notes = _columns(file.schema_arrow, path)
         notes["groups"] = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
         rows = _rows(file, [notes["image"], notes["label"]])
-        return scans.Scan.of((record(row, *cells) for row, cells in enumerate(rows)), notes)
+        return shard_index.Scan.of((record(row, *cells) for row, cells in enumerate(rows)), notes)
 
 
-def _images(path: str, group: scans.Scan) -> Iterator[bytes]:
+def _images(path: str, group: shard_index.Scan) -> Iterator[bytes]:
     with _opened(path) as file:
         for (cell,) in _rows(file, [group.notes["image"]], [group.notes["group"]]):
             yield _image(cell, path)
 
 
-class _RowGroups(stores.SequentialStore):
+class _RowGroups(shard_stores.SequentialStore):
     """Each row group is a shard, so that even a single file is shuffled and shared out."""
 
-    def __init__(self, files: list[str], found: list[scans.Scan]) -> None:
+    def __init__(self, files: list[str], found: list[shard_index.Scan]) -> None:
         paths, groups = [], []
         for path, scan in zip(files, found, strict=True):
             ends = np.cumsum(scan.notes["groups"], dtype=np.int64)
@@ -128,10 +129,10 @@ class _RowGroups(stores.SequentialStore):
 
 def read(path: str) -> dict[str, Part]:
     parts = {}
-    for name, files in shards.find(path, is_shard).items():
-        found = scans.scan_all(files, _scan, "parquet")
+    for name, files in shard_files.find(path, is_shard).items():
+        found = shard_index.scan_all(files, _scan, "parquet")
         names = found[0].notes["names"]
-        labels = scans.labels_of(found, files[0], numbers=bool(names))
+        labels = shard_index.labels_of(found, files[0], numbers=bool(names))
         for file, scan in zip(files, found, strict=True):
             if scan.notes["names"] != names:
                 raise UsageError(f"{files[0]} and {file} list different classes. Keep one dataset.")

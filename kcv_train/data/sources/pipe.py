@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kcv_train import log
-from kcv_train.data.sources import fifos, fs, scans, stores, tfrecord
-from kcv_train.data.sources.part import Part
-from kcv_train.data.split import ShardedStore
+from kcv_train.data.sources import fs, tfrecord
+from kcv_train.data.splits.stored import Part
+from kcv_train.data.splits.types import ShardedStore
+from kcv_train.data.stores import fifos, shard_index, shard_stores
 from kcv_train.errors import RunError, UsageError
+from kcv_train.utils import log
 
 #: A copy takes at most half of the free disk, and leaves this much for checkpoints and models.
 SPARE_BYTES = 4 * 2**30
@@ -32,7 +33,7 @@ def _one_pass(channel: fifos.Channel) -> Iterator[Any]:
         with channel.open() as stored:
             yield fs.unzipped(stored, tfrecord.is_gzipped(stored.peek(12)))
     except EOFError:
-        raise scans.cut_off(channel.path, "inside its compressed data") from None
+        raise shard_index.cut_off(channel.path, "inside its compressed data") from None
     except (OSError, zlib.error) as error:
         raise fs.unreadable(channel.path, error) from None
 
@@ -72,7 +73,7 @@ class _Copy:
 
 
 class _CopiedStore(tfrecord.LocalStore):
-    def __init__(self, path: str, copy: _Copy, scan: scans.Scan) -> None:
+    def __init__(self, path: str, copy: _Copy, scan: shard_index.Scan) -> None:
         super().__init__([copy.path], [scan])
         self._path, self._copy = path, copy  # The file lives as long as `copy`.
         self.image_key = scan.notes["keys"][0]
@@ -81,13 +82,13 @@ class _CopiedStore(tfrecord.LocalStore):
         return f"{self._path}, record {record}"
 
 
-class _StreamedStore(stores.ScannedStore, ShardedStore):
+class _StreamedStore(shard_stores.ScannedStore, ShardedStore):
     """One shard, read from a new FIFO each time.
 
     Records are known by a hash of their content, because a channel may shuffle its files.
     """
 
-    def __init__(self, channel: fifos.Channel, scan: scans.Scan, hashes: np.ndarray) -> None:
+    def __init__(self, channel: fifos.Channel, scan: shard_index.Scan, hashes: np.ndarray) -> None:
         super().__init__([channel.path], [scan])
         self._channel, self._image_key = channel, scan.notes["keys"][0]
         self._by_hash = np.argsort(hashes, kind="stable")
@@ -167,7 +168,7 @@ def read(path: str) -> dict[str, Part]:
         scan = tfrecord.scan_payloads(noted(copy), path)
     if not hashes:
         raise UsageError(f"The pipe {path} is empty. Check the channel's S3 address.")
-    store: stores.ScannedStore
+    store: shard_stores.ScannedStore
     if copy.is_whole:
         store = _CopiedStore(path, copy, scan)
         log.info(f"Its {len(hashes):,} records fit on disk, so later passes read a local copy.")

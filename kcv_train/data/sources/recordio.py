@@ -8,10 +8,11 @@ from typing import IO
 
 import numpy as np
 
-from kcv_train import log
-from kcv_train.data.sources import fs, scans, shards, stores
-from kcv_train.data.sources.part import Labels, Part, content_key
+from kcv_train.data.sources import fs
+from kcv_train.data.splits.stored import Labels, Part, content_key
+from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -28,17 +29,17 @@ def payloads(file: IO[bytes], path: str) -> Iterator[tuple[int, int, bytes]]:
     parts: list[bytes] = []
     while (header := file.read(8)) or parts:
         if len(header) < 8:
-            raise scans.cut_off(path, f"in record {number}")
+            raise shard_index.cut_off(path, f"in record {number}")
         flag, length = divmod(int.from_bytes(header[4:], "little"), 2**29)
         if header[:4] != MAGIC or flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
             fault = f"is damaged at record {number}" if end else "is not a RecordIO file"
             raise UsageError(f"{path} {fault}: no record starts at byte {end}.")
         padded = length + -length % 4
         end += 8 + padded
-        scans.check_size(end - start, f"{path}, record {number}")
+        shard_index.check_size(end - start, f"{path}, record {number}")
         data = file.read(padded)
         if len(data) < padded:
-            raise scans.cut_off(path, f"in record {number}")
+            raise shard_index.cut_off(path, f"in record {number}")
         parts.append(data[:length])
         if flag in (_WHOLE, _LAST):
             # The writer cuts a record wherever it holds the magic number, and drops that number.
@@ -56,7 +57,7 @@ def unpack(payload: bytes, where: str) -> tuple[list[float], bytes]:
     return labels.tolist(), payload[end:]
 
 
-def _scan(path: str) -> scans.Scan:
+def _scan(path: str) -> shard_index.Scan:
     records, imageless = [], []
     with fs.open_file(path) as file:
         for number, (offset, size, payload) in enumerate(payloads(file, path)):
@@ -65,15 +66,17 @@ def _scan(path: str) -> scans.Scan:
             if not all(label.is_integer() and abs(label) < 2**62 for label in labels):
                 raise UsageError(f"{where} has the labels {labels[:8]}. Classes are whole numbers.")
             if image:
-                records.append(scans.Record(offset, size, content_key(image), [*map(int, labels)]))
+                records.append(
+                    shard_index.Record(offset, size, content_key(image), [*map(int, labels)])
+                )
             else:
                 imageless.append(offset)
     if not records:
         raise UsageError(f"{path} is empty: it holds no images. Copy or make it again.")
-    return scans.Scan.of(records, {"gzip": False, "imageless": imageless})
+    return shard_index.Scan.of(records, {"gzip": False, "imageless": imageless})
 
 
-def _indexed(path: str, scan: scans.Scan) -> scans.Scan:
+def _indexed(path: str, scan: shard_index.Scan) -> shard_index.Scan:
     """Keeps the records that an `.idx` file lists, as MXNet does. It also reveals a cut."""
     index = path[: -len("rec")] + "idx"
     if not is_shard(path) or not fs.exists(index):
@@ -100,8 +103,8 @@ def _indexed(path: str, scan: scans.Scan) -> scans.Scan:
     return scan.select(kept)
 
 
-def _labels(found: list[scans.Scan], path: str) -> Labels:
-    labels = scans.labels_of(found, path)
+def _labels(found: list[shard_index.Scan], path: str) -> Labels:
+    labels = shard_index.labels_of(found, path)
     if labels.counts is None or labels.declared:
         return labels
     log.info(f"{path}: label arrays are read as lists of class numbers; negative ones are padding.")
@@ -120,7 +123,7 @@ def _extract(file: IO[bytes], offset: int, size: int) -> bytes:
 
 def read(path: str) -> dict[str, Part]:
     parts = {}
-    for name, files in shards.find(path, is_shard).items():
-        found = list(map(_indexed, files, scans.scan_all(files, _scan, "recordio")))
-        parts[name] = stores.byte_store(files, found, _extract).part(_labels(found, files[0]))
+    for name, files in shard_files.find(path, is_shard).items():
+        found = list(map(_indexed, files, shard_index.scan_all(files, _scan, "recordio")))
+        parts[name] = shard_stores.byte_store(files, found, _extract).part(_labels(found, files[0]))
     return parts

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from kcv_train.data.sources import arrays
-from kcv_train.data.sources.part import Labels, Part
-from kcv_train.data.split import StreamStore
+from kcv_train.data.splits.stored import Labels, Part
+from kcv_train.data.splits.types import StreamStore
 from kcv_train.errors import UsageError
 
 #: Examples looked at to learn the range of the pixels and the kind of label.

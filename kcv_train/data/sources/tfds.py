@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kcv_train import log
 from kcv_train.data.sources import fs, tfrecord
-from kcv_train.data.sources.part import Part, canonical_split
+from kcv_train.data.splits.stored import Part, canonical_split
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

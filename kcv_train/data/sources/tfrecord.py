@@ -11,11 +11,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from kcv_train.data.sources import fs, scans, shards, stores
-from kcv_train.data.sources.part import Labels, Part, canonical_split, content_key
-from kcv_train.data.split import IndexedStore, ShardedStore
+from kcv_train.data.sources import fs
+from kcv_train.data.splits.stored import Labels, Part, canonical_split, content_key
+from kcv_train.data.splits.types import IndexedStore, ShardedStore
+from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
-from kcv_train.file_formats import require_version
+from kcv_train.runs.file_names import require_version
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
@@ -58,15 +59,15 @@ def payloads(file: IO[bytes], path: str) -> Iterator[tuple[int, bytes]]:
     offset = number = 0
     while header := file.read(12):
         if len(header) < 12:
-            raise scans.cut_off(path, f"in record {number}")
+            raise shard_index.cut_off(path, f"in record {number}")
         if not is_header(header):
             fault = f"is damaged at record {number}" if number else "is not a TFRecord file"
             raise UsageError(f"{path} {fault}: the checksum of a record's length is wrong.")
         length = int.from_bytes(header[:8], "little")
-        scans.check_size(length, f"{path}, record {number}")
+        shard_index.check_size(length, f"{path}, record {number}")
         payload = file.read(length)
         if len(payload) + len(file.read(4)) < length + 4:
-            raise scans.cut_off(path, f"in record {number}")
+            raise shard_index.cut_off(path, f"in record {number}")
         yield offset, payload
         offset, number = offset + length + 16, number + 1
 
@@ -83,7 +84,7 @@ def is_gzipped(start: bytes) -> bool:
     return fs.is_gzip(start) and not is_header(start[:12])
 
 
-def _scan(path: str, known: Sequence[Keys]) -> scans.Scan:
+def _scan(path: str, known: Sequence[Keys]) -> shard_index.Scan:
     gzipped = is_gzipped(fs.head(path, 12))
     with fs.open_file(path) as stored, fs.unzipped(stored, gzipped) as file:
         return scan_payloads(payloads(file, path), path, known, gzipped)
@@ -94,11 +95,11 @@ def scan_payloads(
     path: str,
     known: Sequence[Keys] = _KNOWN_KEYS,
     gzipped: bool = False,
-) -> scans.Scan:
+) -> shard_index.Scan:
     notes: dict[str, Any] = {"gzip": gzipped, "keys": None}
     names: dict[str, set[tuple[Any, str]]] = {key: set() for key in _NAME_KEYS}
 
-    def record(number: int, offset: int, payload: bytes) -> scans.Record:
+    def record(number: int, offset: int, payload: bytes) -> shard_index.Record:
         where = f"{path}, record {number}"
         try:
             features = tf.train.Example.FromString(payload).features.feature
@@ -120,13 +121,13 @@ def scan_payloads(
         for key, pairs in names.items():
             if key in features and len(texts := _values(features[key])) == len(labels):
                 pairs.update(zip(labels, map(str, texts), strict=True))
-        return scans.Record(offset, len(payload), content_key(images[0]), labels)
+        return shard_index.Record(offset, len(payload), content_key(images[0]), labels)
 
     records = [record(number, *item) for number, item in enumerate(stored)]
-    return scans.Scan.of(records, notes | {key: list(pairs) for key, pairs in names.items()})
+    return shard_index.Scan.of(records, notes | {key: list(pairs) for key, pairs in names.items()})
 
 
-def _namings(found: Sequence[scans.Scan], labels: Labels) -> Iterator[dict[int, str]]:
+def _namings(found: Sequence[shard_index.Scan], labels: Labels) -> Iterator[dict[int, str]]:
     """Yields the records' own class names, from each key that names all classes one to one."""
     used = set(np.unique(labels.values).tolist())
     for key in _NAME_KEYS:
@@ -140,13 +141,15 @@ def image_of(payload: tf.Tensor, key: str) -> tf.Tensor:
     return tf.io.parse_single_example(payload, {key: tf.io.FixedLenFeature([], tf.string, "")})[key]
 
 
-class LocalStore(stores.ScannedStore, IndexedStore):
+class LocalStore(shard_stores.ScannedStore, IndexedStore):
     image_key: str
 
     def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
-        paths = stores.table(self.shards, tf.string)
+        paths = shard_stores.table(self.shards, tf.string)
         numbers = np.repeat(np.arange(len(self.shards)), self.shard_sizes)
-        places = stores.table(np.stack([numbers, scans.joined(self.scans, "offsets")], 1), tf.int64)
+        places = shard_stores.table(
+            np.stack([numbers, shard_index.joined(self.scans, "offsets")], 1), tf.int64
+        )
 
         def read(record: tf.Tensor) -> tf.Tensor:
             shard, offset = tf.unstack(tf.gather(places, record))
@@ -162,15 +165,15 @@ class LocalStore(stores.ScannedStore, IndexedStore):
             (payload,) = tf.raw_ops.DatasetToSingleElement(dataset=first, **types)
             return image_of(payload, self.image_key)
 
-        return stores.read_or_empty(records, read, 4)
+        return shard_stores.read_or_empty(records, read, 4)
 
 
-class _SequentialStore(stores.ScannedStore, ShardedStore):
+class _SequentialStore(shard_stores.ScannedStore, ShardedStore):
     image_key: str
 
     def read_shard(self, shard: tf.Tensor) -> tf.data.Dataset:
         def pick(values: Any, dtype: tf.DType) -> tf.Tensor:
-            return tf.gather(stores.table(values, dtype), shard)
+            return tf.gather(shard_stores.table(values, dtype), shard)
 
         def image(record: tf.Tensor, attempt: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             return record, image_of(attempt[1], self.image_key)
@@ -196,7 +199,7 @@ def read_shards(
     for path in files if sizes else ():
         if not fs.exists(path):
             raise UsageError(f"Shard {path} is missing. Copy or download it again.")
-    found = scans.scan_all(files, functools.partial(_scan, known=known), f"tfrecord {known}")
+    found = shard_index.scan_all(files, functools.partial(_scan, known=known), f"tfrecord {known}")
     for path, scan, size in zip(files, found, sizes or (), strict=False):
         if len(scan.keys) != size:
             raise UsageError(
@@ -216,11 +219,11 @@ def read_shards(
 
 
 def labels_of(
-    found: Sequence[scans.Scan], path: str, keys: Keys, multi_label: bool = False
+    found: Sequence[shard_index.Scan], path: str, keys: Keys, multi_label: bool = False
 ) -> Labels:
-    labels = scans.labels_of(found, path, numbers=multi_label)
+    labels = shard_index.labels_of(found, path, numbers=multi_label)
     if multi_label:
-        labels = dataclasses.replace(labels, counts=scans.joined(found, "counts"))
+        labels = dataclasses.replace(labels, counts=shard_index.joined(found, "counts"))
     if labels.numbered and not labels.declared:
         namings = tuple(_namings(found, labels))
         labels = dataclasses.replace(labels, namings=namings, first=int(keys == _IMAGENET_KEYS))
@@ -256,5 +259,5 @@ def _read_packed(folder: str) -> dict[str, Part]:
 def read(path: str) -> dict[str, Part]:
     if fs.is_dir(path) and is_manifest(fs.join(path, MANIFEST)):
         return _read_packed(path)
-    found = shards.find(path, is_shard) or shards.find(path, lambda name: "." not in name)
+    found = shard_files.find(path, is_shard) or shard_files.find(path, lambda name: "." not in name)
     return {name: read_shards(files) for name, files in found.items()}

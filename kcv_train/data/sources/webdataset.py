@@ -6,9 +6,10 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from kcv_train.data.sources import fs, scans, shards, stores
+from kcv_train.data.sources import fs
 from kcv_train.data.sources.folders import IMAGE_SUFFIXES
-from kcv_train.data.sources.part import UNLABELLED, Part, content_key, whole_number
+from kcv_train.data.splits.stored import UNLABELLED, Part, content_key, whole_number
+from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
 
 _LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
@@ -27,7 +28,7 @@ class _Watched:
         self.seek, self.tell = file.seek, file.tell
 
     def read(self, size: int) -> bytes:
-        scans.check_size(size, f"A header in {self._path}")
+        shard_index.check_size(size, f"A header in {self._path}")
         self.last = self._file.read(size)
         return self.last
 
@@ -48,10 +49,10 @@ def members(file: IO[bytes], path: str, suffixes: Iterable[str]) -> Iterator[Mem
                 where = f"in or after {info.name}"
                 stray = any(fs.is_stray(p) for p in info.name.split("/") if p not in (".", ".."))
                 if info.isreg() and not stray and info.name.lower().endswith(endings):
-                    scans.check_size(info.size, f"{info.name} in {path}")
+                    shard_index.check_size(info.size, f"{info.name} in {path}")
                     file.seek(info.offset_data)
                     if len(data := file.read(info.size)) < info.size:
-                        raise scans.cut_off(path, f"in {info.name}")
+                        raise shard_index.cut_off(path, f"in {info.name}")
                     yield Member(info.name, info.offset_data, data)
     except tarfile.TarError:
         watched.last = b""
@@ -82,7 +83,7 @@ def _labels(fields: dict[str, Member], where: str) -> list[Any]:
     return list(map(str, values)) if None in numbers else numbers
 
 
-def _records(found: Iterable[Member], path: str) -> Iterator[scans.Record]:
+def _records(found: Iterable[Member], path: str) -> Iterator[shard_index.Record]:
     for key, sample in itertools.groupby(found, _key):
         where = f"Sample {key} in {path}"
         fields: dict[str, Member] = {}
@@ -93,7 +94,7 @@ def _records(found: Iterable[Member], path: str) -> Iterator[scans.Record]:
         labels = _labels(fields, where) if set(fields) != {"json"} else None
         if images and labels is not None:
             _, offset, data = fields[images[0][1]]
-            yield scans.Record(offset, len(data), content_key(data), labels)
+            yield shard_index.Record(offset, len(data), content_key(data), labels)
         elif not fields.keys().isdisjoint(_LABEL_FIELDS):
             raise UsageError(
                 f"{where} has a label but no image beside it. A sample's files must follow one "
@@ -101,11 +102,13 @@ def _records(found: Iterable[Member], path: str) -> Iterator[scans.Record]:
             )
 
 
-def _scan(path: str) -> scans.Scan:
+def _scan(path: str) -> shard_index.Scan:
     compressed = fs.is_gzip(fs.head(path, 3))
     suffixes = [f".{suffix}" for suffix in (*IMAGE_SUFFIXES, *_LABEL_FIELDS, "json")]
     with fs.open_file(path) as stored, fs.unzipped(stored, compressed) as file:
-        scan = scans.Scan.of(_records(members(file, path, suffixes), path), {"gzip": compressed})
+        scan = shard_index.Scan.of(
+            _records(members(file, path, suffixes), path), {"gzip": compressed}
+        )
         while compressed and file.read(2**20):  # Only the end of the stream holds its checksum.
             pass
     return scan
@@ -119,10 +122,10 @@ def _extract(file: IO[bytes], offset: int, size: int) -> bytes:
 
 def read(path: str) -> dict[str, Part]:
     parts = {}
-    for name, files in shards.find(path, is_shard).items():
-        found = scans.scan_all(files, _scan, "webdataset")
-        labels = scans.labels_of(found, files[0])
-        parts[name] = stores.byte_store(files, found, _extract).part(labels)
+    for name, files in shard_files.find(path, is_shard).items():
+        found = shard_index.scan_all(files, _scan, "webdataset")
+        labels = shard_index.labels_of(found, files[0])
+        parts[name] = shard_stores.byte_store(files, found, _extract).part(labels)
     if parts and not any(part.labels.are_given() for part in parts.values()):
         raise UsageError(
             f"{path} has no samples of KEY.jpg with a label in KEY.cls or KEY.json. If it is an "

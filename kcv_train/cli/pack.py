@@ -1,0 +1,49 @@
+"""`kcv-train pack`."""
+
+from typing import Any
+
+from kcv_train.cli.command import Command
+from kcv_train.cli.flags import Flag, of_setting
+from kcv_train.cli.output import write
+from kcv_train.config import Config, parsers
+from kcv_train.errors import UsageError
+from kcv_train.runtime import backend
+
+_READING = ("validation_data", "data_format", "train_split", "label_base", "class_names")
+
+
+def _run(given: dict[str, Any], path: str) -> int:
+    if "output" not in given:
+        raise UsageError("Say where the shards go with --output DIR.")
+    output = parsers.checked(parsers.path, given.pop("output"), "output")
+    sizes = {
+        name: parsers.checked(parsers.integer(1), given.pop(name), name)
+        for name in ("max_side", "shards")
+        if name in given
+    }
+    config = Config(data=path, **given)
+    backend.load_tensorflow_quietly()
+    from kcv_train.data.pack.packer import pack
+
+    manifest = pack(config, output, **sizes)
+    for name, split in manifest["splits"].items():
+        write([f"{name}: {split['count']} images in {len(split['shards'])} shards in {output}"])
+    return 0
+
+
+def _settings(*names: str) -> dict[str, Flag]:
+    return {name: of_setting(name, Config()) for name in names}
+
+
+COMMAND = Command(
+    "pack PATH --output DIR",
+    "Write any dataset as shuffled TFRecord shards.",
+    {
+        "output": Flag("Folder for the shards. Required."),
+        "max_side": Flag("Shrink pictures so that their longer side is at most this."),
+        "shards": Flag("Shards of the largest split; chosen from its size if not given."),
+        "seed": Flag("Seed of the records' order.", Config().seed),
+        **_settings(*_READING, "max_damaged_fraction"),
+    },
+    _run,
+)

@@ -1,0 +1,36 @@
+"""`kcv-train train`."""
+
+from typing import Any
+
+from kcv_train import api
+from kcv_train import recipe as recipes
+from kcv_train.cli.command import Command
+from kcv_train.cli.flags import Flag, of_recipe
+from kcv_train.errors import UsageError
+from kcv_train.recipe import Recipe
+from kcv_train.training import request
+
+
+def command(recipe: Recipe | None) -> Command:
+    def run(given: dict[str, Any]) -> int:
+        named = given.pop("recipe", None)
+        if named and (recipe is None or recipes.find(named).name != recipe.name):
+            raise UsageError("--recipe cannot come from a flag file. Give it on the command line.")
+        call = api.find_learning_rate if given.pop("find_learning_rate", False) else api.train
+        call(recipe=recipe, **given)
+        return 0
+
+    flags = {
+        "recipe": Flag(
+            f"Recipe whose defaults and flags to use: {', '.join(recipes.names())}. By default "
+            "finetune; a model that is named without --pretrained trains from scratch."
+        ),
+        "find_learning_rate": Flag(
+            "Instead of the run, train briefly at a rising rate; plot the loss and suggest a rate.",
+            False,
+            boolean=True,
+        ),
+    }
+    flags |= of_recipe(recipe or request.default_recipe({}))
+    usage = "train --data PATH"
+    return Command(usage, "Train a classifier, or resume its run.", flags, run)

@@ -1,0 +1,1 @@
+"""`kcv-train check`: finds what is wrong with a dataset."""

@@ -1,0 +1,141 @@
+"""What `check` found, as text for people and as JSON for programs."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kcv_train.data.splits.balance import imbalance
+from kcv_train.utils.text import plural, printable
+
+_SHOWN = 5
+_SHOWN_CLASSES = 20
+
+
+class Entry(NamedTuple):
+    """An example: where it is stored, its split, and the names of its classes."""
+
+    path: str
+    split: str
+    labels: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.split}: {', '.join(self.labels) or 'no label'})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Findings:
+    """The state of a dataset. Counts and sizes leave out the unreadable images.
+
+    Attributes:
+        splits: Examples in each split, as stored.
+        class_counts: Each split's examples per class, in the order of `classes`.
+        sizes: The least, median and greatest "width" and "height".
+        unreadable: Each image that training would skip, with the reason.
+        blank: Images of one colour.
+        exact_duplicates: Groups of identical files.
+        near_duplicates: Groups that show one picture in files that are not all identical.
+        label_conflicts: Groups of either kind whose labels differ.
+        leaks: Each validation or test image that training also sees, with one such copy.
+        errors: Why training cannot go ahead.
+    """
+
+    classes: tuple[str, ...]
+    splits: dict[str, int]
+    class_counts: dict[str, np.ndarray]
+    sizes: dict[str, dict[str, int]]
+    unreadable: list[tuple[Entry, str]]
+    blank: list[Entry]
+    exact_duplicates: list[list[Entry]]
+    near_duplicates: list[list[Entry]]
+    label_conflicts: list[list[Entry]]
+    leaks: list[tuple[Entry, Entry]]
+    notes: list[str]
+    warnings: list[str]
+    errors: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether training can go ahead. Duplicates and leaks do not stop it."""
+        return not self.errors
+
+    def json(self) -> dict[str, Any]:
+        """Returns every finding in full, in types that `json.dumps` takes."""
+
+        def plain(entry: Entry) -> dict[str, Any]:
+            return {"path": entry.path, "split": entry.split, "labels": list(entry.labels)}
+
+        def groups(found: list[list[Entry]]) -> list[list[dict[str, Any]]]:
+            return [list(map(plain, group)) for group in found]
+
+        return {
+            "ok": self.ok,
+            "classes": list(self.classes),
+            "splits": self.splits,
+            "class_counts": {
+                split: dict(zip(self.classes, counts.tolist(), strict=True))
+                for split, counts in self.class_counts.items()
+            },
+            "imbalance": {split: imbalance(counts) for split, counts in self.class_counts.items()},
+            "sizes": self.sizes,
+            "unreadable": [plain(entry) | {"reason": reason} for entry, reason in self.unreadable],
+            "blank": list(map(plain, self.blank)),
+            "exact_duplicates": groups(self.exact_duplicates),
+            "near_duplicates": groups(self.near_duplicates),
+            "label_conflicts": groups(self.label_conflicts),
+            "leaks": [plain(entry) | {"copy": plain(copy)} for entry, copy in self.leaks],
+            "notes": self.notes,
+            "warnings": self.warnings,
+            "errors": self.errors,
+        }
+
+    def text(self) -> str:
+        """Returns the counts, a few examples of each finding, and the verdict."""
+        leaks = [f"{entry}\n    is {copy}" for entry, copy in self.leaks]
+        sizes = [
+            f"Image {side}: {size['min']:,} to {size['max']:,} pixels, median {size['median']:,}."
+            for side, size in self.sizes.items()
+        ]
+        sections = [
+            "\n".join(self._table()),
+            "\n".join([*sizes, *self.notes]),
+            _section("Unreadable images", [f"{e.path}: {why}" for e, why in self.unreadable]),
+            _section("Blank images", list(map(str, self.blank))),
+            _section("Groups of exact duplicates", list(map(_group, self.exact_duplicates))),
+            _section("Groups of near duplicates", list(map(_group, self.near_duplicates))),
+            _section("Duplicates with different labels", list(map(_group, self.label_conflicts))),
+            _section("Validation or test images that also appear in training", leaks),
+            "\n".join(f"Warning: {warning}" for warning in self.warnings),
+            "\n".join(f"Error: {error}" for error in self.errors),
+            f"Training {'can' if self.ok else 'cannot'} go ahead.",
+        ]
+        return printable("\n\n".join(filter(None, sections)), keep="\n")
+
+    def _table(self) -> Iterator[str]:
+        counts = np.stack(list(self.class_counts.values()), axis=1)
+        rows = [
+            [name, *map("{:,}".format, row)] for name, row in zip(self.classes, counts, strict=True)
+        ]
+        if len(rows) > _SHOWN_CLASSES:
+            rows = [rows[index] for index in np.argsort(-counts[:, 0], kind="stable")]
+            rest = [f"... {len(rows) - 2 * _SHOWN:,} more", *[""] * len(self.splits)]
+            rows = [*rows[:_SHOWN], rest, *rows[-_SHOWN:]]
+        header = [plural(len(self.classes), "class"), *self.splits]
+        rows = [header, *rows, ["Images", *map("{:,}".format, self.splits.values())]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for name, *cells in rows:
+            yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
+
+
+def _first(items: Sequence[object]) -> list[str]:
+    more = [f"and {len(items) - _SHOWN:,} more (--json lists all)"] if len(items) > _SHOWN else []
+    return [*map(str, items[:_SHOWN]), *more]
+
+
+def _group(entries: list[Entry]) -> str:
+    return "\n    ".join(_first(entries))
+
+
+def _section(title: str, items: list[str]) -> str:
+    return "\n  ".join([f"{title}: {len(items):,}" if items else f"{title}: none", *_first(items)])

@@ -1,0 +1,193 @@
+"""The one decoder: image files to upright RGB pixels, alike for training and inference.
+
+TensorFlow's own ops read ordinary JPEGs and PNGs. Every other file, and every file on which those
+ops fail, goes to Pillow, which decodes it or says why it is damaged.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from kcv_train.data.images import headers
+from kcv_train.data.images.headers import Kind
+from kcv_train.data.images.pillow_decode import BACKGROUND, open_image
+from kcv_train.data.images.views import View, WholeView
+from kcv_train.data.tf_helpers import plain, take_rows
+from kcv_train.runtime import machine
+
+_Dataset: TypeAlias = tf.data.Dataset
+# Reading this fails, which is how a file of `Kind.NONE` is left to Pillow.
+_NO_PICTURE = headers.RAW_MAGIC
+_JPEG_SCALES = (1, 2, 4, 8)
+# By EXIF orientation: whether to transpose, then to reverse the rows, then the columns.
+_TURNS = np.array(
+    [[0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]], bool
+)
+
+
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+def decode_image(data: tf.Tensor) -> tf.Tensor:
+    """Returns a file's whole upright picture as uint8 [H, W, 3], or [0, 0, 3] if it is damaged."""
+    batch = _Dataset.from_tensors((tf.zeros([1], tf.int64), data[None], (), ()))
+    pictures, good, _ = decode_batches(batch, WholeView(), lambda *_: None).get_single_element()
+    return tf.cond(
+        good[0], lambda: headers.unwrap_raw(pictures[0]), lambda: tf.zeros([0, 0, 3], tf.uint8)
+    )
+
+
+def decode_batches(
+    batches: _Dataset, view: View, report: Callable[[int, str], None], threads: int | None = None
+) -> _Dataset:
+    """Maps batches of (records, files, draws, rest) to (images, good, rest), row for row.
+
+    A row whose record number is negative is padding. Padding and damaged files give a blank image
+    and False in `good`; `report` is told a damaged file's record number and the reason. In place
+    of files, a batch may hold uint8 pictures of one size.
+    """
+    threads = threads or machine.cores()
+    if batches.element_spec[1].dtype == tf.uint8:
+
+        @plain
+        def finish_all(records: tf.Tensor, pictures: tf.Tensor, draws: Any, rest: Any) -> Any:
+            return view.finish_batch(pictures, draws), records >= 0, rest
+
+        return batches.map(finish_all, min(threads, 8), True)
+    return _decode_files(batches, view, report, threads)
+
+
+def _decode_files(
+    batches: _Dataset, view: View, report: Callable[[int, str], None], threads: int
+) -> _Dataset:
+    finish = tf.function(view.finish, autograph=False)
+    count = batches.element_spec[0].shape[0]
+
+    def one_batch(rows: _Dataset) -> _Dataset:
+        """Stacks (row, image) pairs into one element, even if there are none."""
+        none = [tf.zeros([0, *spec.shape], spec.dtype) for spec in rows.element_spec]
+        return rows.batch(count).concatenate(_Dataset.from_tensors(tuple(none))).take(1)
+
+    @plain
+    def natively(row: tf.Tensor, data: tf.Tensor, plan: Any, target: tf.Tensor, drawn: Any) -> Any:
+        return row, finish(_read(data, *plan), target, drawn)
+
+    def open_or_report(record: np.int64, data: bytes) -> np.ndarray:
+        try:
+            return np.asarray(open_image(data))
+        except ValueError as error:
+            report(int(record), str(error))
+            return np.zeros((0, 0, 3), np.uint8)
+
+    @plain
+    def with_pillow(row: tf.Tensor, record: tf.Tensor, data: tf.Tensor, drawn: Any) -> Any:
+        pixels = tf.numpy_function(open_or_report, [record, data], tf.uint8, stateful=False)
+        pixels.set_shape([None, None, 3])
+        sizes = tf.maximum(tf.shape(pixels)[None, :2], 1)
+        boxes, targets = view.frame(sizes, tf.nest.map_structure(lambda one: one[None], drawn))
+        top, left, bottom, right = tf.unstack(boxes[0])
+        pixels = pixels[top:bottom, left:right]
+        good = tf.size(pixels) > 0
+        pixels = tf.cond(good, lambda: pixels, lambda: tf.zeros([1, 1, 3], tf.uint8))
+        pixels.set_shape([None, None, 3])
+        return tf.where(good, row, count), finish(pixels, targets[0], drawn)
+
+    @plain
+    def decode(records: tf.Tensor, files: tf.Tensor, draws: Any, rest: Any) -> _Dataset:
+        @plain
+        def complete(done: tf.Tensor, images: tf.Tensor) -> _Dataset:
+            def retry() -> _Dataset:
+                left = tf.where((_places(done, count) < 0) & (records >= 0))[:, 0]
+                rows = take_rows((tf.range(count), records, files, draws), left)
+                opened = _Dataset.from_tensor_slices(rows).map(with_pillow, threads, True)
+                return one_batch(opened).map(plain(functools.partial(_merge, count, done, images)))
+
+            def as_it_is() -> _Dataset:
+                whole = tf.ensure_shape(images, [count, *images.shape[1:]])
+                return _Dataset.from_tensors((whole, tf.ones([count], tf.bool)))
+
+            return tf.cond(tf.size(done) == count, as_it_is, retry)
+
+        found = headers.read(files)
+        plans, targets = _plan(found, view, draws)
+        rows = _Dataset.from_tensor_slices((tf.range(count), files, plans, targets, draws))
+        # A graph cannot catch an error. Failures are dropped, then found missing by their row.
+        # With twice as many calls as threads, a slow image does not hold up the others.
+        decoded = one_batch(rows.map(natively, 2 * threads, True).ignore_errors()).flat_map(
+            complete
+        )
+        return decoded.map(plain(lambda images, good: (images, good, rest)))
+
+    # Interleaving works on the next two batches too, so no core idles at the end of one.
+    return batches.interleave(decode, cycle_length=1, num_parallel_calls=1, deterministic=True)
+
+
+def _places(rows: tf.Tensor, count: int) -> tf.Tensor:
+    """Returns where each number below `count` is in `rows`, or -1."""
+    return tf.math.unsorted_segment_sum(tf.range(tf.size(rows)) + 1, rows, count + 1)[:count] - 1
+
+
+def _merge(
+    count: int, rows: tf.Tensor, images: tf.Tensor, more_rows: tf.Tensor, more_images: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Puts two sets of images in the order of their rows, with blanks in the gaps."""
+    places = tf.ensure_shape(_places(tf.concat([rows, more_rows], 0), count), [count])
+    blank = tf.zeros([1, *images.shape[1:]], images.dtype)
+    return tf.gather(tf.concat([blank, images, more_images], 0), places + 1), places >= 0
+
+
+def _plan(found: headers.Headers, view: View, draws: Any) -> tuple[Any, tf.Tensor]:
+    """Returns the arguments of `_read` for each file of a batch, and the view's target sizes."""
+    transposed, reversed_ = tf.split(tf.gather(_TURNS, found.orientations - 1), [1, 2], axis=1)
+    sizes = tf.where(transposed, found.sizes[:, ::-1], found.sizes)
+    boxes, targets = view.frame(sizes, draws)
+    starts, ends = tf.split(boxes, 2, axis=1)
+    spare = tf.reduce_min((ends - starts) // (targets * view.headroom), axis=1, keepdims=True)
+    halvings = tf.reduce_sum(tf.cast(spare >= _JPEG_SCALES[1:], tf.int32), axis=1)
+    halvings = tf.where(found.kinds == int(Kind.JPEG), halvings, 0)
+    scales = (2**halvings)[:, None]
+
+    corners = tf.stack([starts, ends])
+    corners = tf.where(reversed_, sizes - corners[::-1], corners)
+    corners = tf.where(transposed, corners[..., ::-1], corners)
+    starts, ends = tf.unstack((corners + scales // 2) // scales)
+    # A JPEG without its end marker may be cut off below the crop, so it is read to the bottom.
+    bottoms = tf.where(found.ends_well, ends[:, 0], -(-found.sizes[:, 0] // scales[:, 0]))
+    windows = tf.concat([starts, ends - starts], axis=1)
+    return (found.kinds + halvings, windows, bottoms, found.orientations), targets
+
+
+@tf.function(autograph=False)
+def _read(
+    data: tf.Tensor, decoder: tf.Tensor, window: tf.Tensor, bottom: tf.Tensor, turn: tf.Tensor
+) -> tf.Tensor:
+    """Decodes a window (top, left, height, width) of a stored picture and turns it upright."""
+
+    def jpeg(scale: int) -> tf.Tensor:
+        top, left, height, width = tf.unstack(window)
+        return tf.io.decode_and_crop_jpeg(
+            data, [top, left, bottom - top, width], 3, scale, dct_method="INTEGER_ACCURATE"
+        )[:height]
+
+    def cut(pixels: tf.Tensor) -> tf.Tensor:
+        top, left, height, width = tf.unstack(window)
+        return tf.slice(pixels, [top, left, 0], [height, width, pixels.shape[2]])
+
+    def transparent_png() -> tf.Tensor:
+        colour, alpha = tf.split(tf.cast(cut(tf.io.decode_png(data, 4)), tf.float32), [3, 1], 2)
+        return tf.cast(BACKGROUND + alpha / 255 * (colour - BACKGROUND) + 0.5, tf.uint8)
+
+    def upright() -> tf.Tensor:
+        moves = tf.gather(_TURNS, turn - 1)
+        turned = tf.cond(moves[0], lambda: tf.transpose(pixels, [1, 0, 2]), lambda: pixels)
+        return tf.reverse(turned, tf.where(moves[1:])[:, 0])
+
+    decoders = [  # In the order of `Kind`.
+        lambda: cut(headers.unwrap_raw(data)),
+        lambda: cut(tf.io.decode_png(data, 3)),
+        transparent_png,
+        *(functools.partial(jpeg, scale) for scale in _JPEG_SCALES),
+    ]
+    pixels = tf.switch_case(decoder, decoders, default=lambda: headers.unwrap_raw(_NO_PICTURE))
+    return tf.ensure_shape(tf.cond(turn == 1, lambda: pixels, upright), [None, None, 3])

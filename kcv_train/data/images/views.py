@@ -1,0 +1,198 @@
+"""What is made of a picture: the part that is decoded, and how that becomes an input."""
+
+import abc
+from typing import Any
+
+import tensorflow as tf
+
+from kcv_train.augment import boxes, draws, host
+from kcv_train.augment.sequence import Augment, Steps
+from kcv_train.augment.stateless import Stateless
+from kcv_train.config import Config
+from kcv_train.data.images import headers
+from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.tf_helpers import plain
+
+
+class View(abc.ABC):
+    """Tells the decoder which part of each picture it needs, and finishes that part."""
+
+    #: A JPEG is decoded at a reduced scale only while it keeps this many times the target size.
+    headroom = 3
+    #: The augmentation, in a view for training. `finish` does only what needs single images.
+    steps: Steps
+
+    def draw(self, seed: tf.Tensor, count: int) -> Any:
+        """Returns a structure of tensors with the random choices for `count` pictures."""
+        return ()
+
+    @abc.abstractmethod
+    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        """Maps upright sizes, [N, 2], to boxes (top, left, bottom, right) and target sizes."""
+
+    @abc.abstractmethod
+    def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
+        """Makes the result from one box's uint8 pixels."""
+
+    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
+        """Frames and finishes pictures that need no decoding, uint8 [N, H, W, 3]."""
+
+        def one(row: tuple[Any, ...]) -> tf.Tensor:
+            pixels, box, target, choices = row
+            return self.finish(pixels[box[0] : box[2], box[1] : box[3]], target, choices)
+
+        count, height, width, _ = pictures.shape
+        rows = (pictures, *self.frame(tf.tile([[height, width]], [count, 1]), drawn), drawn)
+        return tf.map_fn(plain(one), rows, fn_output_signature=tf.uint8)
+
+
+class EvaluationView(View):
+    """Fits a whole picture to the input size."""
+
+    def __init__(self, framing: Framing) -> None:
+        self.framing = framing
+
+    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        return tf.concat([tf.zeros_like(sizes), sizes], 1), self.framing.resized(sizes)
+
+    def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
+        return self.framing.apply(pixels, target)
+
+    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
+        if self.framing.keeps(tuple(pictures.shape[1:3])):
+            return pictures
+        return super().finish_batch(pictures, drawn)
+
+
+class UncroppedView(EvaluationView):
+    """Frames a picture as evaluation does, then augments it."""
+
+    def __init__(self, framing: Framing, config: Config, augment: Augment | None = None) -> None:
+        super().__init__(framing)
+        self.steps = Steps(config, augment)
+
+    def draw(self, seed: tf.Tensor, count: int) -> Any:
+        return self.steps.draw(_seeds(seed)[1:], count)
+
+    def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
+        return self.steps.apply_to_image(super().finish(pixels, target, drawn), drawn)
+
+    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
+        if "seed" in drawn:  # The user's function takes one image at a time.
+            return View.finish_batch(self, pictures, drawn)
+        return EvaluationView(self.framing).finish_batch(pictures, ())
+
+
+class TrainingView(View):
+    """Crops at random, as KerasCV or torchvision does, then augments."""
+
+    headroom = 1
+
+    def __init__(self, config: Config, augment: Augment | None = None) -> None:
+        self._config, self.steps = config, Steps(config, augment)
+        self._size, self._mode = config.image_size, Framing.of(config).mode
+        self._like_torchvision = config.crop_style == "torchvision"
+        self._antialias = self._like_torchvision if config.antialias is None else config.antialias
+
+    @property
+    def cover(self) -> tuple[float, float]:
+        """The size of a picture whose smallest crop just has the input's pixels."""
+        least = draws.smallest_crop(self._config.crop_area, self._config.crop_aspect)
+        height, width = self._size[0] / least[0], self._size[1] / least[1]
+        # torchvision's crops go by the picture's area, which is at least its short side squared.
+        return (max(height, width),) * 2 if self._like_torchvision else (height, width)
+
+    def draw(self, seed: tf.Tensor, count: int) -> Any:
+        first, *others = _seeds(seed)
+        ranges = self._config.crop_area, self._config.crop_aspect
+        if self._like_torchvision:
+            crop = boxes.tries(first, count, *ranges)
+        else:
+            crop = draws.crops(Stateless(first), count, *ranges)
+        return {"crop": crop, **self.steps.draw(others, count)}
+
+    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        if self._like_torchvision:
+            crops = boxes.crops(drawn["crop"], sizes, self._config.crop_aspect)
+            return crops, _targets(crops[:, 2:] - crops[:, :2], self._size, self._mode)
+        starts, kept = draws.in_pixels(tf, drawn["crop"], sizes)
+        return tf.concat([starts, starts + kept], 1), _targets(kept, self._size, self._mode)
+
+    def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
+        # torchvision antialiases whenever it shrinks. KerasCV never does, which will do at under
+        # twice the target size, where every JPEG arrives.
+        sides = tf.shape(pixels)[:2]
+        image = tf.cond(
+            tf.reduce_any(sides > target)
+            if self._antialias
+            else tf.reduce_all(sides >= 2 * target),
+            lambda: _resize_antialiased(pixels, target),
+            lambda: tf.image.resize(pixels, target),
+        )
+        return self.steps.apply_to_image(_fill(image, self._size, self._mode), drawn)
+
+
+class WholeView(View):
+    """Keeps all of a picture, as a raw file, shrunk to just cover `cover` (height, width)."""
+
+    def __init__(self, cover: tuple[float, float] | None = None) -> None:
+        self._cover = cover
+
+    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        targets = sizes
+        if self._cover:
+            sides = tf.cast(sizes, tf.float32)
+            scales = tf.reduce_max(self._cover / sides, axis=1, keepdims=True)
+            targets = tf.minimum(_round(sides * scales), sizes)
+        return tf.concat([tf.zeros_like(sizes), sizes], 1), targets
+
+    def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
+        return headers.wrap_raw(_resize_finely(pixels, target))
+
+
+def _seeds(seed: tf.Tensor) -> list[tf.Tensor]:
+    """Returns a seed for the crop, then those of `Steps`."""
+    return tf.unstack(tf.random.split(seed, 8, alg="philox"))
+
+
+def _round(values: tf.Tensor) -> tf.Tensor:
+    return tf.cast(values + 0.5, tf.int32)
+
+
+def _fit(shapes: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+    """Returns the largest sizes within `bounds` that have the aspect of `shapes`."""
+    shapes = tf.cast(shapes, tf.float64)
+    scales = tf.reduce_min(tf.cast(bounds, tf.float64) / shapes, axis=1, keepdims=True)
+    return tf.maximum(_round(shapes * scales), 1)
+
+
+def _targets(sizes: tf.Tensor, size: tuple[int, int], mode: str) -> tf.Tensor:
+    full = tf.zeros_like(sizes) + size
+    return _fit(sizes, full) if mode == "letterbox" else full
+
+
+def _fill(image: tf.Tensor, size: tuple[int, int], mode: str) -> tf.Tensor:
+    """Gives an image its static size, centring it between black bars for a letterbox."""
+    if mode == "letterbox":
+        spare = [*size, 3] - tf.shape(image)
+        image = tf.pad(image, tf.stack([spare // 2, spare - spare // 2], axis=1))
+    return tf.ensure_shape(image, [*size, 3])
+
+
+def _resize_antialiased(pixels: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    """Gives what `tf.image.resize` gives, in two passes down columns: only those vectorise."""
+    for axis in range(2):
+        height, width, _ = tf.unstack(tf.shape(pixels))
+        column = tf.image.resize(
+            tf.reshape(pixels, [height, 1, -1]), [target[axis], 1], antialias=True
+        )
+        pixels = tf.transpose(tf.reshape(column, [target[axis], width, 3]), [1, 0, 2])
+    return pixels
+
+
+def _resize_finely(pixels: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+    def resize() -> tf.Tensor:
+        image = tf.image.resize(pixels, target, "bicubic", antialias=True)
+        return host.to_uint8(tf.clip_by_value(image, 0.0, 255.0))
+
+    return tf.cond(tf.reduce_all(tf.shape(pixels)[:2] == target), lambda: pixels, resize)

@@ -1,0 +1,1 @@
+"""`kcv-train pack`: writes a dataset as TFRecord shards."""

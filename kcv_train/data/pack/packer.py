@@ -1,0 +1,194 @@
+"""Packs any source into shuffled, evenly sized TFRecord shards, with a manifest."""
+
+import array
+import contextlib
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tqdm
+
+from kcv_train import paths
+from kcv_train.config import Config
+from kcv_train.data import parallel
+from kcv_train.data.pack import tfrecord_writer
+from kcv_train.data.pack.transcode import transcode
+from kcv_train.data.sources import fs
+from kcv_train.data.sources.tfrecord import MANIFEST, MANIFEST_VERSION
+from kcv_train.data.splits.opening import find_splits
+from kcv_train.data.splits.types import Split
+from kcv_train.errors import RunError, UsageError
+from kcv_train.utils import log
+from kcv_train.utils.text import plural
+
+_SHARD_BYTES = 128 * 2**20
+_PILES = 32
+_NAMED_DAMAGE = 20
+
+
+class _Shuffler:
+    """Shuffles records uniformly on disk, keeping 8 bytes for each in memory.
+
+    Records are dealt at random onto piles, and each pile is read back in a random order. A pile is
+    a nameless file, which frees its space once it is read or the process ends.
+    """
+
+    def __init__(self, folder: str | None, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._piles = [tempfile.TemporaryFile(prefix=".", dir=folder) for _ in range(_PILES)]  # noqa: SIM115
+        self._bounds = [array.array("q", [0]) for _ in range(_PILES)]
+        self.count = self.bytes = 0
+
+    def add(self, record: bytes) -> None:
+        index = self._rng.integers(_PILES)
+        self._bounds[index].append(self._bounds[index][-1] + self._piles[index].write(record))
+        self.count += 1
+        self.bytes += len(record)
+
+    def drain(self) -> Iterator[bytes]:
+        for pile, bounds in zip(self._piles, self._bounds, strict=True):
+            for place in self._rng.permutation(len(bounds) - 1):
+                pile.seek(bounds[place])
+                yield pile.read(bounds[place + 1] - bounds[place])
+            pile.close()
+
+    def close(self) -> None:
+        for pile in self._piles:
+            with contextlib.suppress(OSError):  # A full disk refuses the last buffer too.
+                pile.close()
+
+
+def pack(
+    config: Config, output: str, max_side: int | None = None, shards: int | None = None
+) -> dict[str, Any]:
+    """Writes every stored split of `config.data` to a folder, and returns the manifest.
+
+    Args:
+        output: A new or empty folder, or one that holds an unfinished pack, which is replaced.
+        max_side: Shrink the images whose longer side is above this.
+        shards: Shards for the largest split; the others get shards of about the same size. By
+            default, as many as keep a shard under 128 MB.
+    """
+    for name, value in {"max_side": max_side, "shards": shards}.items():
+        if value is not None and (type(value) is not int or value < 1):
+            raise UsageError(f"`{name}` must be a whole number from 1. Received: {value!r}.")
+    leftovers = _leftovers(output)
+    splits = find_splits(config)
+    largest = max(splits.values(), key=len)
+    if shards and shards > len(largest):
+        raise UsageError(f"`shards` is {shards:,}, but there are only {len(largest):,} images.")
+    manifest: dict[str, Any] = {
+        "format_version": MANIFEST_VERSION,
+        "complete": False,
+        "class_names": list(largest.class_names),
+        "multi_label": largest.multi_label,
+        "max_side": max_side,
+        "seed": config.seed,
+        "splits": {},
+    }
+    try:
+        tf.io.gfile.makedirs(output)
+        for path in leftovers:
+            tf.io.gfile.remove(path)
+        _write_manifest(output, manifest)
+    except fs.READ_ERRORS as error:
+        raise UsageError(f"Cannot write to {output}: {error}. Choose another --output.") from None
+    try:
+        for split in splits.values():
+            share = shards and -(-shards * len(split) // len(largest))
+            _pack_split(split, config, output, manifest, share)
+        manifest["complete"] = True
+        _write_manifest(output, manifest)
+    except fs.READ_ERRORS as error:
+        raise RunError(f"Packing into {output} stopped: {error}. Fix that and repeat.") from error
+    return manifest
+
+
+def _leftovers(output: str) -> list[str]:
+    """Returns the files of an unfinished pack in `output`. Raises if it holds anything else."""
+    fs.check_scheme(output)
+    if not fs.exists(output):
+        return []
+    if not fs.is_dir(output):
+        raise UsageError(f"{output} is a file. Give a new or empty folder as --output.")
+    present, ours = {name.strip("/") for name in tf.io.gfile.listdir(output)}, set()
+    complete = False
+    with contextlib.suppress(UsageError, KeyError, TypeError, AttributeError):
+        manifest = fs.read_json(fs.join(output, MANIFEST))
+        if manifest["format_version"] == MANIFEST_VERSION:
+            complete = manifest["complete"]
+            ours = {MANIFEST}.union(*(split["shards"] for split in manifest["splits"].values()))
+    if complete:
+        raise UsageError(f"{output} already holds a pack. Remove it, or choose another --output.")
+    if others := sorted(name for name in present - ours if not fs.is_stray(name)):
+        raise UsageError(
+            f"{output} holds {others[0]}, which `pack` did not write. "
+            "Give a new or empty folder as --output."
+        )
+    ours |= set(map(tfrecord_writer.partial_name, ours))
+    return [fs.join(output, name) for name in present & ours - {MANIFEST}]
+
+
+def _write_manifest(output: str, manifest: dict[str, Any]) -> None:
+    with tfrecord_writer.atomically(output, MANIFEST) as path, tf.io.gfile.GFile(path, "w") as file:
+        file.write(json.dumps(manifest, indent=1) + "\n")
+
+
+def _pack_split(
+    split: Split, config: Config, output: str, manifest: dict[str, Any], shards: int | None
+) -> None:
+    scratch = None if paths.is_remote(output) else output
+    with contextlib.closing(_Shuffler(scratch, np.random.default_rng(config.seed))) as shuffler:
+        skipped = _convert(split, shuffler, manifest["max_side"], config.max_damaged_fraction)
+        count = min(shards or -(-shuffler.bytes // _SHARD_BYTES), shuffler.count)
+        stem = re.sub(r"[^\w-]", "_", split.name)
+        sizes = {
+            tfrecord_writer.shard_name(stem, index, count): size
+            for index, size in enumerate(tfrecord_writer.shard_sizes(shuffler.count, count))
+        }
+        manifest["splits"][split.name] = {
+            "count": shuffler.count,
+            "shards": sizes,
+            "skipped": skipped,
+        }
+        _write_manifest(output, manifest)  # First, so that a later pack knows these files for ours.
+        with tqdm.tqdm(shuffler.drain(), f"Writing {stem}", shuffler.count, unit="image") as bar:
+            shuffled = iter(bar)
+            for name, size in sizes.items():
+                tfrecord_writer.write_shard(output, name, itertools.islice(shuffled, size))
+            next(shuffled, None)  # Lets the bar count the last image.
+    log.info(f"{split.name}: {plural(shuffler.count, 'image')} in {plural(count, 'shard')}.")
+
+
+def _convert(
+    split: Split, shuffler: _Shuffler, max_side: int | None, limit: float
+) -> list[dict[str, str]]:
+    """Gives the shuffler a record for each readable image, and returns the others."""
+
+    def record(example: parallel.Example) -> bytes:
+        image, size = transcode(example.image, max_side)
+        filename = parallel.where(split, example.position).rpartition("/")[2]
+        return tfrecord_writer.example(image, size, example.classes, split.class_names, filename)
+
+    skipped: list[dict[str, str]] = []
+    for example, result in parallel.sweep(split, record, "Reading"):
+        if not isinstance(result, ValueError):
+            shuffler.add(result)
+            continue
+        skipped.append({"path": parallel.where(split, example.position), "reason": str(result)})
+        if len(skipped) / len(split) > limit or len(skipped) == len(split):
+            raise UsageError(
+                f"Too many of the {len(split):,} {split.name} images are unreadable, such as "
+                f"{skipped[0]['path']} ({skipped[0]['reason']}); `kcv-train check` names them all. "
+                f"Repair or remove them, or raise --max_damaged_fraction from {limit:g}."
+            )
+    for item in skipped[:_NAMED_DAMAGE]:
+        log.warn(f"Skipped {item['path']}: {item['reason']}.")
+    if len(skipped) > _NAMED_DAMAGE:
+        log.warn(f"Skipped {len(skipped):,} images in all. {MANIFEST} names them.")
+    return skipped

@@ -1,0 +1,161 @@
+"""Keeps a split's pictures decoded and no larger than needed, in memory or on disk."""
+
+import dataclasses
+import hashlib
+import os
+import pathlib
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import psutil
+import tensorflow as tf
+import tqdm
+
+from kcv_train import paths
+from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
+from kcv_train.data.tf_helpers import plain
+from kcv_train.errors import RunError, UsageError
+from kcv_train.utils import log
+
+_FORMAT = 1
+# The share of the free memory or disk that a cache may take.
+_SHARE = 0.8
+
+#: Returns a raw file for each example of a split, in order; b"" if damaged.
+Pictures = Callable[[], Iterable[bytes]]
+
+
+class _CachedStore(IndexedStore):
+    """Stands in for a split's store, under the same record numbers and names."""
+
+    def __init__(self, split: Split, fetch: Callable[[np.ndarray], list[bytes]]) -> None:
+        self._split, self._fetch = split, fetch
+        self.mean_bytes = split.store.mean_bytes
+
+    def describe(self, record: int) -> str:
+        return self._split.store.describe(record)
+
+    def fingerprint(self) -> str:
+        return self._split.store.fingerprint()
+
+    def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
+        def fetch(records: np.ndarray) -> np.ndarray:
+            return np.array(self._fetch(np.searchsorted(self._split.records, records)), object)
+
+        @plain
+        def read_some(records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            files = tf.numpy_function(fetch, [records], tf.string, stateful=False)
+            return records, tf.reshape(files, [-1])
+
+        return records.batch(32).map(read_some, 2, deterministic=True).unbatch()
+
+
+def cached(split: Split, where: str, variant: str, pictures: Pictures) -> Split:
+    """Returns the split with its pictures cached in "ram" or on "disk".
+
+    Args:
+        variant: Names everything but the split itself on which the pictures depend.
+    """
+    if isinstance(split.store, StreamStore):
+        raise UsageError(
+            "`cache` does not apply to a stream or a tf.data.Dataset. Leave it out and call the "
+            "dataset's own .cache(), or store the data with `kcv-train pack`."
+        )
+    if where == "disk":
+        fetch = _on_disk(split, variant, pictures)
+    else:
+        room = psutil.virtual_memory().available
+        files = list(_within(room, "memory", "Use --cache disk", split, pictures))
+
+        def fetch(positions: np.ndarray) -> list[bytes]:
+            return [files[position] for position in positions]
+
+    return dataclasses.replace(split, store=_CachedStore(split, fetch))
+
+
+def _within(room: int, place: str, fix: str, split: Split, pictures: Pictures) -> Iterator[bytes]:
+    """Yields the files, and stops as soon as their mean size shows that they will not fit."""
+    total, used = len(split), 0
+    sample = min(total, 64)
+    shown = tqdm.tqdm(pictures(), "Caching", total, leave=False, file=sys.stderr, disable=None)
+    for done, data in enumerate(shown, 1):
+        used += len(data)
+        need = used / done * total
+        if done >= sample and need > _SHARE * room:
+            raise UsageError(
+                f"Caching the {split.name} split needs about {_amount(need)} of {place}, which is "
+                f"over {_SHARE:.0%} of the {_amount(room)} free. {fix}, a smaller --image_size, "
+                "or --cache none."
+            )
+        if done == sample:
+            log.info(
+                f"Caching the {total:,} {split.name} images needs about {_amount(need)} of "
+                f"{place}; {_amount(room)} is free."
+            )
+        yield data
+
+
+def _amount(size: float) -> str:
+    if size < 1e6:
+        return f"{size / 1e3:.0f} kB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _on_disk(split: Split, variant: str, pictures: Pictures) -> Callable[[np.ndarray], list[bytes]]:
+    """Opens or writes a file that holds the pictures, then the offset of each and of their end."""
+    key = hashlib.sha256(f"{_FORMAT} {variant} {split.store.revision()}".encode())
+    key.update(split.records.tobytes())
+    path = paths.cache_dir() / "images" / f"{key.hexdigest()[:32]}.bin"
+    offsets = _read_offsets(path, len(split))
+    if offsets is None:
+        try:
+            offsets = _write(path, split, pictures)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write the cache in {path.parent}: {error.strerror}. "
+                "Set KCV_TRAIN_CACHE to another folder, or use --cache none."
+            ) from None
+    else:
+        log.info(f"Using the cached {split.name} images in {path}.")
+
+    def fetch(positions: np.ndarray) -> list[bytes]:
+        files = []
+        with path.open("rb") as file:
+            for start, end in zip(offsets[positions], offsets[positions + 1], strict=True):
+                file.seek(start)
+                files.append(file.read(end - start))
+        return files
+
+    return fetch
+
+
+def _read_offsets(path: pathlib.Path, count: int) -> np.ndarray | None:
+    """Returns None unless the file is there and whole."""
+    table_at = (path.stat().st_size if path.exists() else 0) - 8 * (count + 1)
+    if table_at < 0:
+        return None
+    offsets = np.fromfile(path, "<i8", offset=table_at)
+    return offsets if offsets[0] == 0 and offsets[-1] == table_at else None
+
+
+def _write(path: pathlib.Path, split: Split, pictures: Pictures) -> np.ndarray:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for left in path.parent.glob("*.partial-*"):
+        writer = left.suffix.rpartition("-")[2]
+        if writer.isdigit() and not psutil.pid_exists(int(writer)):
+            left.unlink(missing_ok=True)
+    partial = path.with_suffix(f".partial-{os.getpid()}")
+    room, place = shutil.disk_usage(path.parent).free, f"disk in {path.parent}"
+    try:
+        with partial.open("wb") as file:
+            files = _within(room, place, "Set KCV_TRAIN_CACHE to a larger disk", split, pictures)
+            offsets = np.cumsum([0, *map(file.write, files)]).astype("<i8")
+            file.write(offsets.tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    return offsets

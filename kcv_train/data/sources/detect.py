@@ -1,0 +1,178 @@
+"""Recognises the format of the data and hands it to its reader."""
+
+import os
+from collections.abc import Callable, Mapping
+from itertools import chain
+from typing import Any
+
+import tensorflow as tf
+
+from kcv_train.config import DATA_FORMATS, Config
+from kcv_train.data.sources import (
+    arrays,
+    folders,
+    fs,
+    idx,
+    imagenet,
+    lists,
+    named,
+    parquet,
+    pipe,
+    recordio,
+    stream,
+    tfds,
+    tfrecord,
+    webdataset,
+)
+from kcv_train.data.splits.stored import SPLIT_NAMES, Part, canonical_split
+from kcv_train.data.stores import fifos, shard_files
+from kcv_train.errors import UsageError, did_you_mean
+from kcv_train.utils import log
+
+_READERS: dict[str, Callable[[str], dict[str, Part]]] = {
+    "folders": folders.read,
+    "list": lists.read,
+    "imagenet": imagenet.read,
+    "tfrecord": tfrecord.read,
+    "tfds": tfds.read,
+    "idx": idx.read,
+    "recordio": recordio.read,
+    "webdataset": webdataset.read,
+    "parquet": parquet.read,
+}
+_BY_NAME: dict[str, Callable[[str], bool]] = {
+    "parquet": parquet.is_shard,
+    "recordio": recordio.is_shard,
+    "idx": idx.is_images,
+    "tfrecord": tfrecord.is_shard,
+    "webdataset": webdataset.is_shard,
+}
+
+
+def _file_format(path: str) -> str:
+    name = os.path.basename(path)
+    if folders.suffix(name) in (*lists.SUFFIXES, "json", "txt"):
+        return "list"
+    for data_format, accepts in _BY_NAME.items():
+        if accepts(name):
+            return data_format
+    start = fs.head(path, 512)
+    if tfrecord.is_header(start[:12]):
+        return "tfrecord"
+    if start[257:262] == b"ustar":
+        return "webdataset"
+    if found := {recordio.MAGIC: "recordio", b"PAR1": "parquet"}.get(start[:4]):
+        return found
+    fix = f"Give a folder, or --data_format with one of: {', '.join(DATA_FORMATS)}."
+    if start.startswith(b"PK"):
+        fix = "Unpack it and give the folder."
+    raise UsageError(f"{path} is not a dataset in a known format. {fix}")
+
+
+def _folder_format(folder: str) -> str | None:
+    """Returns the format that a folder's own files show, which leaves out class folders."""
+    if tfrecord.is_manifest(fs.join(folder, tfrecord.MANIFEST)):
+        return "tfrecord"
+    if tfds.prepared(folder):
+        return "tfds"
+    inner, files = fs.entries(folder)
+    splits = [fs.join(folder, name) for name in inner if name.lower() in SPLIT_NAMES]
+    files = files + [name for split in splits for name in fs.entries(split)[1]]
+    files = [name for name in files if folders.suffix(name) not in folders.IMAGE_SUFFIXES]
+    found = next((name for name, accepts in _BY_NAME.items() if any(map(accepts, files))), None)
+    if found not in (None, "webdataset"):
+        return found
+    if lists.find(folder):
+        return "list"
+    if imagenet.recognises(folder):
+        return "imagenet"
+    # Beside class folders, a tar is the archive that they came from.
+    return None if found and _holds_images(folder, 3) else found
+
+
+def _holds_images(folder: str, depth: int) -> bool:
+    inner = (fs.join(folder, name) for name in fs.entries(folder)[0])
+    return depth > 0 and any(folders.has_images(p) or _holds_images(p, depth - 1) for p in inner)
+
+
+def _recognise(path: str, wanted: str | None, depth: int = 4) -> tuple[str, str]:
+    """Returns the format and the path to read, below any folders that only wrap the data."""
+    if not fs.is_dir(path):
+        return wanted or _file_format(shard_files.expand(path)[0]), path
+    if wanted != "folders" and (found := _folder_format(path)):
+        return wanted or found, path
+    names = fs.entries(path)[0]
+    if depth and (len(names) == 1 or "data" in names) and names[0].lower() not in SPLIT_NAMES:
+        inner = fs.join(path, "data" if "data" in names else names[0])
+        found, place = _recognise(inner, None if wanted != "folders" else wanted, depth - 1)
+        if found != "folders" or (len(names) == 1 and not folders.has_images(inner)):
+            return wanted or found, place
+    return wanted or "folders", path
+
+
+def _read_path(path: str, wanted: str | None) -> dict[str, Part]:
+    fs.check_scheme(path)
+    if fifos.is_channel(path):
+        if wanted not in (None, "tfrecord"):
+            raise UsageError(f"{path} is a pipe, which must carry TFRecords, not {wanted} data.")
+        return pipe.read(path)
+    if not shard_files.expand(path):
+        folder = named.locate(path) if wanted in (None, "tfds") else None
+        if folder is None:
+            parent, name = os.path.split(path.removesuffix("/"))
+            near = chain(*fs.entries(parent or ".")) if fs.is_dir(parent or ".") else ()
+            hint = did_you_mean(name, [*near, *(() if parent else named.SHORT_NAMES)])
+            raise UsageError(f"{path} does not exist.{hint}")
+        path = folder
+    data_format, place = _recognise(path, wanted)
+    parts = _READERS[data_format](place)
+    if not parts and data_format == "folders" and folders.has_images(place):
+        raise UsageError(
+            f"The images in {place} have no labels. Put them in a folder per class, or list them "
+            "in a labels.csv with the columns file_name and label."
+        )
+    if not parts:
+        what = "images or shards" if data_format == "folders" else f"{data_format} data"
+        raise UsageError(
+            f"{path} is empty, or has no labelled {what}. Give the folder that holds the class "
+            "folders, a labels.csv, or shards such as train-00000-of-01024."
+        )
+    return parts
+
+
+def _read_memory(data: Any, split: str, config: Config) -> dict[str, Part]:
+    if isinstance(data, tf.data.Dataset):
+        trains = split == "train"
+        size = config.num_examples if trains else None
+        base = config.label_base or 0
+        return {split: stream.read(data, config.class_names, base, size, count=not trains)}
+    if isinstance(data, tuple | list) and len(data) == 2:
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in data):
+            return {split: arrays.read(data[0], data[1], f"The {split} array")}
+        data = dict(zip(("train", "test"), data, strict=True))  # As `keras.datasets` gives them.
+    if not isinstance(data, Mapping) or not data:
+        raise UsageError(
+            "Data must be a path, a dataset's name, (images, labels), a tf.data.Dataset, or a "
+            f"dictionary of the last two by split. Received a {type(data).__name__}."
+        )
+    parts: dict[str, Part] = {}
+    for name, value in data.items():
+        parts |= _read_memory(value, canonical_split(str(name)), config)
+    return parts
+
+
+def read(data: Any, config: Config, validates: bool = False) -> dict[str, Part]:
+    """Returns the labelled splits in `config.data` or, if `validates`, in `validation_data`."""
+    if isinstance(data, str):
+        parts = _read_path(data, None if validates else config.data_format)
+    elif config.data_format and not validates:
+        raise UsageError("`data_format` is for paths, and this data is in memory. Leave it out.")
+    else:
+        parts = _read_memory(data, "validation" if validates else "train", config)
+    labelled = {name: part for name, part in parts.items() if part.labels.are_given()}
+    for name in [name for name in parts if name not in labelled]:
+        if name == "train" or not labelled:
+            source = data if isinstance(data, str) else "the data"
+            raise UsageError(f"The {name} split of {source} is empty or has no labels.")
+        log.info(f"The {name} split has no labels, so it is left out.")
+    return labelled

@@ -1,0 +1,1 @@
+"""From the splits as they are stored to those of a run, on one class list."""

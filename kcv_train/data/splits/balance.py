@@ -1,0 +1,55 @@
+"""What the number of images in each class says about a dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kcv_train.utils.text import plural, some
+
+if TYPE_CHECKING:
+    from kcv_train.data.splits.types import Split
+
+#: A class with fewer training images than this is tiny.
+_TINY = 5
+#: The ratio of the largest class to the smallest from which the data is imbalanced.
+_IMBALANCE = 3
+
+
+def class_counts(split: "Split") -> np.ndarray | None:
+    """Returns the images of each class, or None for a stream, whose labels are not known."""
+    if split.labels is None:
+        return None
+    if split.multi_label:
+        return split.labels.sum(axis=0, dtype=np.int32)
+    return np.bincount(split.labels, minlength=len(split.class_names))
+
+
+def imbalance(counts: np.ndarray) -> float:
+    """Returns the size of the largest class over that of the smallest one that has images."""
+    return float(counts.max() / counts[counts > 0].min()) if counts.any() else 1.0
+
+
+def class_warnings(names: Sequence[str], counts: Mapping[str, np.ndarray]) -> list[str]:
+    """Returns what is amiss, given each split's count of images per class."""
+    if "train" not in counts:
+        return []
+    train, found = counts["train"], []
+
+    def note(chosen: np.ndarray, fault: str) -> None:
+        if indices := np.flatnonzero(chosen).tolist():
+            listed = some([names[index] for index in indices])
+            found.append(f"{plural(len(indices), 'class')} with {fault}: {listed}.")
+
+    note(train == 0, "no training images")
+    note((train > 0) & (train < _TINY), f"fewer than {_TINY} training images")
+    if "validation" in counts:
+        note((train > 0) & (counts["validation"] == 0), "no validation images")
+    if imbalance(train) >= _IMBALANCE:
+        largest, smallest = int(train.argmax()), int(np.where(train > 0, train, np.inf).argmin())
+        found.append(
+            f"The classes are imbalanced, {imbalance(train):.1f} to 1: {names[largest]} has "
+            f"{train[largest]:,} training images and {names[smallest]} has {train[smallest]:,}. "
+            "--class_weights or --balanced_sampling corrects for that."
+        )
+    return found

@@ -1,0 +1,1 @@
+"""Where encoded images are kept: a file each, or records in shards."""

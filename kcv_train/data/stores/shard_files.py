@@ -1,0 +1,91 @@
+"""Finds the shard files of each split, and notices the missing ones."""
+
+import collections
+import fnmatch
+import re
+from collections.abc import Callable
+
+from kcv_train.data.sources import fs
+from kcv_train.data.splits.stored import SPLIT_NAMES, split_in
+from kcv_train.errors import UsageError
+from kcv_train.utils import log
+
+_NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
+_RANGE = re.compile(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)")
+
+
+def expand(path: str) -> list[str]:
+    """Returns the path if it exists, else the files that `a-{00..12}.tar` or `a-*` stands for."""
+    if fs.exists(path):
+        return [path]
+    if match := _RANGE.fullmatch(path):
+        files = []
+        for number in range(int(match[2]), int(match[3]) + 1):
+            files.append(f"{match[1]}{number:0{len(match[2])}}{match[4]}")
+            if not fs.exists(files[-1]):
+                raise UsageError(f"Shard {files[-1]} is missing. Copy or download it.")
+        return files
+    folder, slash, pattern = path.rpartition("/")
+    if "*" not in pattern or not fs.is_dir(folder + slash or "."):
+        return []
+    names = fnmatch.filter(fs.entries(folder + slash or ".")[1], pattern)
+    return [folder + slash + name for name in names]
+
+
+def find(path: str, accepts: Callable[[str], bool]) -> dict[str, list[str]]:
+    """Returns the shards in a folder and its split folders, or those that `path` names."""
+    if not fs.is_dir(path):
+        files = expand(path)
+        try:
+            _check_complete(files if files != [path] else [])
+        except UsageError as error:  # A pattern may be meant to choose only some.
+            log.warn(f"{path} does not match one whole set of shards. {error}")
+        return _group(files)
+    folders, files = fs.entries(path)
+    found = _group([fs.join(path, name) for name in files if accepts(name)])
+    for folder in folders:
+        if split := SPLIT_NAMES.get(folder.lower()):
+            names = filter(accepts, fs.entries(fs.join(path, folder))[1])
+            if shards := [fs.join(path, folder, name) for name in names]:
+                if split in found:
+                    raise UsageError(
+                        f"{path} has two {split} splits: {found[split][0]} and {shards[0]}. "
+                        "Move one away."
+                    )
+                found[split] = shards
+    for shards in found.values():
+        _check_complete(shards)
+    return found
+
+
+def _group(shards: list[str]) -> dict[str, list[str]]:
+    """Sorts files into splits by name. Those that name none train, unless others say they do."""
+    found = collections.defaultdict(list)
+    for shard in shards:
+        found[split_in(shard.rpartition("/")[2]) or "other"].append(shard)
+    if "other" in found and "train" not in found:
+        found["train"] = found.pop("other")
+    return dict(found)
+
+
+def _check_complete(shards: list[str]) -> None:
+    """Raises if files named like `train-00003-of-00008` are not one whole set."""
+    sets = collections.defaultdict(set)
+    for shard in shards:
+        folder, _, name = shard.rpartition("/")
+        if match := _NUMBERED.fullmatch(name):
+            sets[f"{folder}/{match[1]}", len(match[2]), match[3]].add(int(match[2]))
+    totals: dict[str, str] = {}
+    for (prefix, width, total), numbers in sets.items():
+        if totals.setdefault(prefix, total) != total:
+            raise UsageError(
+                f"{prefix}* mixes two sets of shards, -of-{totals[prefix]} and -of-{total}. "
+                "Remove the older one."
+            )
+        first = int(int(total) in numbers and 0 not in numbers)
+        if len(numbers) < int(total):
+            gap = next(n for n in range(first, first + int(total)) if n not in numbers)
+            raise UsageError(
+                f"Shard {prefix}{gap:0{width}}-of-{total} is missing: {len(numbers)} of "
+                f"{int(total)} are there. Copy or download the rest."
+            )

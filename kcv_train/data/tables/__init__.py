@@ -1,0 +1,1 @@
+"""Label files: CSV, TSV and JSON Lines."""

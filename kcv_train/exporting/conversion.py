@@ -1,0 +1,154 @@
+"""Converts a model and runs the result, on TensorFlow: in a child process if this one is on JAX."""
+
+import contextlib
+import dataclasses
+import importlib
+import io
+import json
+import logging
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.errors import RunError
+from kcv_train.exporting import serving
+
+#: Maps uint8 [1, H, W, 3] to probabilities [1, classes], in a format's own runtime.
+Runner = Callable[[np.ndarray], np.ndarray]
+
+# Each has `convert(stages, job)` and `runner(path)`.
+_MODULES = {
+    "keras": "keras_file", "saved_model": "saved_model", "onnx": "onnx_file", "litert": "litert",
+}  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What to write at the local `path`. `check` and `calibration` are paths of image files."""
+
+    format: str
+    path: str
+    note: dict[str, Any]
+    precision: str = "float32"
+    check: Sequence[str] = ()
+    calibration: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """What the export said of each file to check, and its median time for the first of them."""
+
+    probabilities: Sequence[Sequence[float]] = ()
+    latency_ms: float = 0.0
+    latency_size: Sequence[int] = ()
+
+
+def perform(job: Job, model: keras.Model) -> Trial:
+    if keras.backend.backend() != "tensorflow":
+        return _in_child(job, model)
+    with quiet(), tf.device("/cpu:0"), _explained(job):
+        module = importlib.import_module(f"kcv_train.exporting.formats.{_MODULES[job.format]}")
+        module.convert(serving.stages(model, job.note), job)
+        return _try(module.runner(job.path), job.check) if job.check else Trial()
+
+
+def pixels_of(path: str) -> np.ndarray:
+    """Returns a batch of one picture, decoded as someone who serves the model would."""
+    return np.array(open_image(pathlib.Path(path).read_bytes()))[None]
+
+
+def _try(run: Runner, paths: Sequence[str]) -> Trial:
+    rows = [run(pixels_of(path))[0].tolist() for path in paths]
+    images, seconds = pixels_of(paths[0]), []
+    for _ in range(8):
+        start = time.perf_counter()
+        run(images)
+        seconds.append(time.perf_counter() - start)
+    return Trial(rows, 1000 * statistics.median(seconds[1:]), images.shape[1:3])
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hides what converters print, much of which comes from native code."""
+    with contextlib.ExitStack() as stack:
+        nowhere = stack.enter_context(open(os.devnull, "wb"))
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            with contextlib.suppress(OSError, AttributeError):  # It may be closed.
+                stream.flush()
+                saved = os.dup(descriptor)
+                stack.callback(os.close, saved)
+                stack.callback(os.dup2, saved, descriptor)
+                os.dup2(nowhere.fileno(), descriptor)
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        yield
+
+
+@contextlib.contextmanager
+def _explained(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # The converters and runtimes share no type of error.
+        cause = " ".join(str(error).split())
+        cause = cause if len(cause) < 600 else f"{cause[:300]} ... {cause[-300:]}"
+        raise RunError(
+            f"This model could not be exported as {job.format}. {type(error).__name__}: {cause}"
+        ) from error
+
+
+def _in_child(job: Job, model: keras.Model) -> Trial:
+    with tempfile.TemporaryDirectory() as name:
+        folder = pathlib.Path(name)
+        model.save(folder / "model.keras")
+        (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
+        changes = {
+            "KERAS_BACKEND": "tensorflow",
+            "CUDA_VISIBLE_DEVICES": "-1",
+            "JAX_PLATFORMS": "cpu",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        code = f"import sys, {__name__} as jobs; jobs._child(sys.argv[1])"
+        child = subprocess.run(
+            [sys.executable, "-P", "-c", code, name], env=os.environ | changes, capture_output=True
+        )
+        if child.returncode:
+            last = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise RunError(f"The converter's process ended with status {child.returncode}: {last}")
+        answer = json.loads((folder / "answer.json").read_text())
+    if "error" in answer:
+        raise RunError(answer["error"])
+    return Trial(**answer)
+
+
+def _child(name: str) -> None:
+    folder = pathlib.Path(name)
+    job = Job(**json.loads((folder / "job.json").read_text()))
+    try:
+        model = keras.saving.load_model(folder / "model.keras", compile=False)
+        answer = dataclasses.asdict(perform(job, model))
+    except RunError as error:
+        answer = {"error": str(error)}
+    except (TypeError, ValueError) as error:
+        answer = {
+            "error": "Exporting from JAX loads the model in a second process, which failed: "
+            f"{str(error)[:160]}... For a model with layers of your own, export from Python "
+            "with KERAS_BACKEND=tensorflow, after importing those layers."
+        }
+    (folder / "answer.json").write_text(json.dumps(answer))

@@ -1,0 +1,51 @@
+"""An export's result, as the command prints it."""
+
+from typing import Any
+
+from kcv_train.utils.text import plural, printable
+
+
+def text(result: dict[str, Any]) -> str:
+    megabytes = result["bytes"] / 1e6
+    height, width = result["latency_size"]
+    rows = {
+        "Wrote": f"{printable(result['path'])} ({result['format']}, {result['precision']})",
+        "Input": "uint8 RGB of any height and width"
+        + ", one image at a time" * (result["format"] == "litert"),
+        "Size": f"{megabytes:,.{1 if megabytes >= 1 else 3}f} MB",
+        "Agreement": _agreement(result),
+        "Difference": f"{result['mean_difference']:.2g} on average in an image's probabilities, "
+        f"{result['max_difference']:.2g} at most",
+        "Calibration": _calibration(result),
+        "Accuracy": _accuracy(result),
+        "Latency": f"{result['latency_ms']:.1f} ms for one image of {height}x{width}, "
+        f"in {result['runtime']} on this CPU",
+    }
+    return "\n".join(f"{name:<13}{row}" for name, row in rows.items() if row)
+
+
+def _agreement(result: dict[str, Any]) -> str:
+    count, share = result["examples"], result["agreement"]
+    images = plural(count, "image" if result["real_images"] else "generated picture")
+    answer = "labels" if result["multi_label"] else "top class"
+    ties = round((result["agreement_with_ties"] - share) * count)
+    tied = f"; near ties account for {ties:,} more" if ties else ""
+    return (
+        f"{share:.1%}: the same {answer} as predict for {round(share * count):,} of {images}{tied}"
+    )
+
+
+def _calibration(result: dict[str, Any]) -> str:
+    count, overlap = result["calibration_examples"], result["calibration_overlap"]
+    shared = f", {overlap:,} of them among those checked" if overlap else ""
+    return f"on {plural(count, 'image')}{shared}" if count else ""
+
+
+def _accuracy(result: dict[str, Any]) -> str:
+    if not (found := result["accuracy"]):
+        return ""
+    name = "mAP" if found["measure"] == "map" else "top-1"
+    both = f"{found['export']:.1%} {name}, against predict's {found['predict']:.1%}"
+    if result["precision"] == "float32":
+        return both
+    return f"{both}: {result['precision']} costs {100 * found['cost']:.1f} points"

@@ -1,0 +1,58 @@
+"""`kcv_train.export`. Keras and TensorFlow are loaded once its arguments are known to be good."""
+
+import os
+from typing import Any
+
+from kcv_train.config import Config, parse, parsers
+from kcv_train.errors import UsageError
+from kcv_train.exporting.formats import catalog
+from kcv_train.inference import options
+from kcv_train.runtime import backend
+
+CHECK_IMAGES = 200
+
+
+def export(
+    model: Any,
+    format: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    precision: str = "float32",
+    data: Any = None,
+    check_images: int = CHECK_IMAGES,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Writes a model that takes uint8 RGB of any size, and checks it against `predict`.
+
+    Resize, crop, normalisation, the temperature and the class names are all inside it.
+
+    Args:
+        model: A run folder, a `.keras` file, "hf://owner/name", a run or a Keras model.
+        format: "keras", "saved_model", "onnx" or "litert". By default, as `output` ends.
+        output: The file; for "saved_model", the folder to which a numbered version is added.
+        precision: For "litert": "float32", "float16", "int8" or "int8_dynamic".
+        data: Images to check and calibrate on, labelled or not. By default, the run's own.
+        check_images: Most images on which to compare with `predict`.
+        **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
+            the model's own; `class_names`, if it has none.
+
+    Returns:
+        The object that `kcv-train export --json` prints, with the `path` written.
+
+    Raises:
+        UsageError: An argument is wrong, or the format's packages are missing.
+        RunError: The model cannot be converted, or the export disagrees. Nothing is written.
+    """
+    settings = options.checked("export", settings)
+    if output is None:
+        raise UsageError("Say where the export goes with --output PATH.")
+    path = parsers.checked(parsers.path, output, "output")
+    format, precision = catalog.choose(format, path, precision)
+    count = parsers.checked(parsers.integer(1), check_images, "check_images")
+    data = parse("data", data)
+    backend.settle(Config())
+    from kcv_train.exporting import destination, verify
+    from kcv_train.inference import classifier
+
+    target = destination.choose(path, format)
+    return verify.export(classifier.load(model, **settings), format, precision, target, data, count)

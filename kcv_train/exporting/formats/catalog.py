@@ -1,0 +1,67 @@
+"""The formats, and what each needs. Loads neither Keras nor TensorFlow."""
+
+import importlib.util
+import json
+import zipfile
+from typing import Any
+
+from kcv_train.config import FRAMING, parsers
+from kcv_train.errors import UsageError
+from kcv_train.runs import file_names
+
+SUFFIXES = {"keras": ".keras", "saved_model": "", "onnx": ".onnx", "litert": ".tflite"}
+PRECISIONS = ("float32", "float16", "int8", "int8_dynamic")
+RUNTIMES = {
+    "keras": "Keras", "saved_model": "TensorFlow", "onnx": "ONNX Runtime", "litert": "LiteRT",
+}  # fmt: skip
+
+_MODULES = {"onnx": ("onnx", "onnxruntime", "tf2onnx"), "litert": ("ai_edge_litert",)}
+
+
+def choose(format: str | None, output: str, precision: str) -> tuple[str, str]:
+    """Returns the checked format and precision; the output's ending may stand for the format."""
+    implied = next((name for name, end in SUFFIXES.items() if end and output.endswith(end)), None)
+    if not (format or implied):
+        raise UsageError(f"Say which format with --format: one of {', '.join(SUFFIXES)}.")
+    named = "litert" if format == "tflite" else format or implied
+    chosen = parsers.checked(parsers.Choice(*SUFFIXES), named, "format")
+    if implied != chosen and (implied or chosen == "keras"):
+        fix = f"ends in {SUFFIXES[chosen]}" if SUFFIXES[chosen] else "is a folder's name"
+        raise UsageError(f"{output} is no name for --format {chosen}. Give an --output that {fix}.")
+    precision = parsers.checked(parsers.Choice(*PRECISIONS), precision, "precision")
+    if precision != "float32" and chosen != "litert":
+        raise UsageError(f"--precision {precision} is for --format litert; {chosen} is float32.")
+    if absent := [name for name in _MODULES.get(chosen, ()) if not importlib.util.find_spec(name)]:
+        raise UsageError(
+            f"--format {chosen} needs {', '.join(absent)}. "
+            'In the checkout, pip install ".[export]".'
+        )
+    return chosen, precision
+
+
+def attachments(note: dict[str, Any], precision: str = "float32") -> dict[str, str]:
+    """Returns the files that travel with an export: its description and its class names."""
+    names = list(note["class_names"])
+    description = {
+        "format_version": file_names.EXPORT_VERSION,
+        "input": "images: uint8 RGB [batch, height, width, 3], of any height and width",
+        "output": "probabilities: float32 [batch, classes], in the order of class_names",
+        "class_names": names,
+        "multi_label": note["multi_label"],
+        "precision": precision,
+        "built_in": {
+            **{name: note[name] for name in FRAMING},
+            "temperature": note.get("temperature", 1.0),
+        },
+    }
+    return {
+        file_names.EXPORT: json.dumps(description, indent=1),
+        "labels.txt": "".join(" ".join(name.splitlines()) + "\n" for name in names),
+    }
+
+
+def attach(path: str, note: dict[str, Any], precision: str) -> None:
+    """Adds the attachments to a zip archive, or as one after the end of any other file."""
+    with zipfile.ZipFile(path, "a") as archive:
+        for name, text in attachments(note, precision).items():
+            archive.writestr(name, text)

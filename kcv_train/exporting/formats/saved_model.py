@@ -1,0 +1,83 @@
+"""TensorFlow's SavedModel, with signatures for pixels and for image files."""
+
+import os
+import pathlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from kcv_train.data.images import decode_portable
+from kcv_train.errors import RunError
+from kcv_train.exporting import conversion, serving
+from kcv_train.exporting.formats import catalog
+
+# TF Serving's REST API wants this ending on an input that is sent in base 64.
+_FILES = tf.TensorSpec([None], tf.string, name="image_bytes")
+
+
+def write(model: keras.Model, note: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+    """Writes a classifier into a local folder, from either backend. It is not checked."""
+    conversion.perform(conversion.Job("saved_model", os.fspath(folder), note), model)
+
+
+def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any = None) -> None:
+    """Writes any model with its own inputs and outputs, from either backend."""
+    with conversion.quiet():
+        model.export(
+            os.fspath(folder), format="tf_saved_model", verbose=False, input_signature=inputs
+        )
+
+
+def convert(stages: serving.Stages, job: conversion.Job) -> None:
+    names = list(job.note["class_names"])
+    frame = tf.function(stages.framing, input_signature=[serving.IMAGES], autograph=False)
+
+    @tf.function(autograph=False)
+    def classify(framed: tf.Tensor) -> dict[str, tf.Tensor]:
+        probabilities = stages.head(stages.network(framed, training=False))
+        return {
+            "probabilities": probabilities,
+            "label": tf.gather(names, tf.argmax(probabilities, 1)),
+        }
+
+    @tf.function(input_signature=[serving.IMAGES], autograph=False)
+    def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
+        return classify(tf.ensure_shape(frame(images), stages.network.input_shape))
+
+    @tf.function(input_signature=[_FILES], autograph=False)
+    def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+        framed = tf.map_fn(
+            lambda data: frame(decode_portable.decode(data)[None])[0],
+            image_bytes,
+            fn_output_signature=tf.TensorSpec(stages.network.input_shape[1:]),
+        )
+        return classify(framed)
+
+    root = tf.Module()
+    root.weights = [variable.value for variable in stages.network.variables]
+    root.serve, root.serve_bytes = from_pixels, from_files
+    tf.saved_model.save(
+        root,
+        job.path,
+        {"serving_default": from_pixels, "serving_bytes": from_files},
+        tf.saved_model.SaveOptions(experimental_custom_gradients=False),
+    )
+    extra = pathlib.Path(job.path, "assets.extra")
+    extra.mkdir(exist_ok=True)
+    for name, text in catalog.attachments(job.note).items():
+        (extra / name).write_text(text, encoding="utf-8")
+
+
+def runner(path: str) -> conversion.Runner:
+    loaded = tf.saved_model.load(path)
+
+    def run(images: np.ndarray) -> np.ndarray:
+        return loaded.signatures["serving_default"](images=images)["probabilities"].numpy()
+
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 45, 61, 3), np.uint8)
+    decoded = loaded.signatures["serving_bytes"](image_bytes=tf.io.encode_png(pixels))
+    if not np.allclose(decoded["probabilities"], run(pixels), atol=1e-4):
+        raise RunError("The SavedModel's two signatures disagree. Nothing was written.")
+    return run

@@ -1,0 +1,159 @@
+"""Chooses the images to score, and knows how they relate to those that the model has seen."""
+
+import contextlib
+import dataclasses
+import io
+from typing import Any
+
+import numpy as np
+
+from kcv_train.config import Config
+from kcv_train.data.sources import detect
+from kcv_train.data.splits import classes, opening
+from kcv_train.data.splits.stored import Part, canonical_split
+from kcv_train.data.splits.types import Split
+from kcv_train.errors import UsageError
+from kcv_train.inference import matching, run_data
+from kcv_train.inference.classifier import Classifier
+from kcv_train.utils import log
+
+#: Copies are looked for among at most so many training images, since each has to be read.
+MOST_COMPARED = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """Images to score.
+
+    Attributes:
+        about: Which they are, as in "the test split of photos/".
+        role: "train" or "validation" if they are exactly that split of the model's run.
+    """
+
+    split: Split
+    part: Part
+    about: str
+    role: str | None
+
+
+def select(
+    classifier: Classifier, data: Any, name: str | None, strict: bool = True, **reading: Any
+) -> Selection:
+    """Returns the split `name`, or else the validation split, or the nearest thing to one."""
+    name = name and canonical_split(name)
+    data = Config(data=data).data
+    if data is None or run_data.is_own(classifier, data):
+        return _of_run(classifier, name or "validation", reading)
+    return _of_other(classifier, data, name, strict, reading)
+
+
+def _about(name: str, source: str, divided: bool) -> str:
+    if name == "all":
+        return f"all of {source}"
+    if divided:
+        return f"the part of {source} that training {'used' if name == 'train' else 'held out'}"
+    return f"the {name} split of {source}"
+
+
+def _of_run(classifier: Classifier, name: str, reading: dict[str, Any]) -> Selection:
+    config = run_data.config_of(classifier).replace(**reading)
+    try:
+        parts = opening.stored_parts(config)
+    except UsageError as error:
+        raise UsageError(f"The run's data cannot be opened, so give --data. {error}") from None
+    roles = ("train", "validation", "test", name)
+    found = classes.label({key: part for key, part in parts.items() if key in roles}, config)
+    homes = {key: key for key in found}  # The stored split in which each one lies.
+    divided = found.keys() & {"train", "validation", "test"} == {"train"}
+    if divided:
+        found |= {"all": dataclasses.replace(found["train"], name="all")}
+        found |= run_data.divided(found["all"], parts["train"], config.validation_fraction)
+        homes |= {"all": "train", "validation": "train"}
+    elif "validation" not in found and "test" in found:
+        found["validation"], homes["validation"] = found["test"], "test"
+    if name not in found:
+        raise _no_split(config.data, name, [*dict.fromkeys([*found, *parts])])
+    split, part = found[name], parts[homes[name]]
+    unchanged = (
+        "validation" in found and run_data.role_of(classifier, found["validation"]) is not None
+    )
+    if not unchanged:
+        log.warn("The run's validation images or their labels have changed since it was trained.")
+    if unchanged or split.class_names == classifier.class_names:
+        split = dataclasses.replace(split, class_names=classifier.class_names)
+    else:
+        whole = matching.labelled(part, name, classifier, config.label_base)
+        assert whole.labels is not None
+        labels = whole.labels[split.records]
+        split = dataclasses.replace(whole, records=split.records, labels=labels)
+    about = _about(split.name, config.data, divided and homes[name] == "train")
+    if name == "validation" and config.validation_data is not None:
+        about = f"the run's validation data, {config.validation_data}"
+    return Selection(split, part, about, run_data.role_of(classifier, split))
+
+
+def _of_other(
+    classifier: Classifier, data: Any, name: str | None, strict: bool, reading: dict[str, Any]
+) -> Selection:
+    on_disk = isinstance(data, str)
+    source = data if on_disk else "the data in memory"
+    names = getattr(data, "class_names", None) or classifier.class_names
+    config = Config(class_names=None if on_disk else names, **reading)
+    parts = detect.read(data, config, validates=not on_disk)
+    usual = [key for key in ("validation", "test") if key in parts]
+    chosen = name if name in parts else [*usual, *sorted(parts, key="train".__eq__)][0]
+    assert chosen is not None
+    part, alone = parts[chosen], len(parts) == 1
+    split = matching.labelled(part, chosen, classifier, config.label_base)
+    wanted = "validation" if name is None else name
+    if alone and wanted in (pieces := _as_the_run_divided(classifier, split, part)):
+        return Selection(pieces[wanted], part, _about(wanted, source, True), wanted)
+    if strict and name not in (None, chosen) and not (alone and name == "all"):
+        raise _no_split(source, str(name), list(parts))
+    # A reader calls data without splits "train", or "validation" if it is in memory.
+    if alone and (name == "all" or chosen == ("train" if on_disk else "validation")):
+        split = dataclasses.replace(split, name="all")
+    return Selection(
+        split, part, _about(split.name, source, False), run_data.role_of(classifier, split)
+    )
+
+
+def _as_the_run_divided(classifier: Classifier, whole: Split, part: Part) -> dict[str, Split]:
+    """Recognises, by content, data from which the run held out its validation images."""
+    known, settings = classifier.trained_on, classifier.settings
+    if not known or not settings or part.keys is None:
+        return {}
+    if len(whole) != known["train"]["examples"] + known["validation"]["examples"]:
+        return {}
+    pieces = run_data.divided(whole, part, settings["validation_fraction"])
+    return pieces if run_data.role_of(classifier, pieces["validation"]) else {}
+
+
+def _no_split(source: str, name: str, there: list[str]) -> UsageError:
+    return UsageError(
+        f"There is no {name!r} split in {source}, only: {', '.join(there)}. "
+        "Change --split or leave it out."
+    )
+
+
+def seen(classifier: Classifier, selection: Selection) -> dict[str, int] | None:
+    """Counts the images that the run had in "train" and in "validation", if that can be known."""
+    split, keys = selection.split, selection.part.keys
+    if selection.role:
+        return {"train": 0, "validation": 0, selection.role: len(split)}
+    known = classifier.trained_on
+    if not known or keys is None or known["train"]["examples"] > MOST_COMPARED:
+        return None
+    try:
+        config = run_data.config_of(classifier)
+        if not all(map(run_data.is_local, filter(None, (config.data, config.validation_data)))):
+            return None
+        with contextlib.redirect_stderr(io.StringIO()):  # Training has said all this.
+            run = {role: _of_run(classifier, role, {}) for role in known}
+    except UsageError:
+        return None
+    if not all(each.role for each in run.values()):
+        return None
+    mine = keys()[split.records]
+    theirs = {role: each.part.keys()[each.split.records] for role, each in run.items()}  # type: ignore[misc]
+    return {role: int(np.isin(mine[mine > 0], each).sum()) for role, each in theirs.items()}

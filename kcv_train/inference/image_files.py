@@ -1,0 +1,130 @@
+"""From the paths that a user gives to image files, and from those to logits."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.sources import folders, fs
+from kcv_train.data.splits.types import Split
+from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.errors import UsageError
+from kcv_train.inference import scoring
+from kcv_train.inference.classifier import Classifier
+from kcv_train.inference.meter import Meter
+from kcv_train.inference.options import BATCH_SIZE
+from kcv_train.paths import is_remote
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """Files in the order given. `problems` has the entries that are known not to be images."""
+
+    store: FileStore
+    problems: dict[int, str]
+
+    def path(self, record: int) -> str:
+        return self.store.describe(record).removeprefix("./")
+
+
+def listing(paths: Iterable[str]) -> Listing:
+    """Expands folders and patterns. A name that exists is never taken for a pattern."""
+    problems: dict[int, str] = {}
+
+    def names() -> Iterator[str]:
+        entries = (entry for path in paths for entry in _entries(path))
+        for record, (name, problem) in enumerate(entries):
+            if problem:
+                problems[record] = problem
+            yield name
+
+    return Listing(FileStore(".", names()), problems)
+
+
+def _entries(path: str) -> Iterator[tuple[str, str | None]]:
+    fs.check_scheme(path)
+    try:
+        if fs.is_dir(path):
+            found, lack = _under(path, set()), "no images in this folder"
+        elif fs.exists(path):
+            found, lack = iter([(path, None)]), ""
+        elif glob.has_magic(path):
+            found, lack = _matches(path), "no images match"
+        else:
+            found, lack = iter(()), "no such file or folder"
+        yield next(found, (path, lack))
+        yield from found
+    except tf.errors.OpError as error:
+        yield path, error.message
+
+
+def _under(folder: str, seen: set[str]) -> Iterator[tuple[str, str | None]]:
+    """Yields the images at any depth, by name, following each link to a folder only once."""
+    real = folder if is_remote(folder) else os.path.realpath(folder)
+    if real in seen:
+        return
+    seen.add(real)
+    try:
+        inner, files = fs.entries(folder)
+    except UsageError:
+        yield folder, "this folder cannot be listed"
+        return
+    yield from ((fs.join(folder, name), None) for name in files if folders.is_image(folder, name))
+    for name in inner:
+        yield from _under(fs.join(folder, name), seen)
+
+
+def _matches(pattern: str) -> Iterator[tuple[str, str | None]]:
+    seen: set[str] = set()
+    if is_remote(pattern):
+        paths = tf.io.gfile.glob(pattern)
+    else:
+        # A folder such as "trip [2024]" stands for itself where it exists.
+        folder = os.path.dirname(pattern)
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        paths = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    for path in sorted(paths):
+        folder, name = os.path.split(path)
+        if fs.is_dir(path):
+            if "**" not in pattern:  # Which has gone through the folders itself.
+                yield from _under(path, seen)
+        elif not fs.is_stray(name) and folders.is_image(folder or ".", name):
+            yield path, None
+
+
+class _Reasons(Damage):
+    """Keeps each reason until the file's turn comes, instead of warning at once."""
+
+    def __init__(self, split: Split) -> None:
+        super().__init__(split, 1.0)
+        self.reasons: dict[int, str] = {}
+
+    def report(self, record: int, reason: str) -> None:
+        self.reasons[record] = reason
+
+
+def outcomes(
+    classifier: Classifier,
+    files: Listing,
+    batch_size: int = BATCH_SIZE,
+    meter: Meter | None = None,
+) -> Iterator[tuple[str, np.ndarray | str]]:
+    """Yields each file's path with its logits, or with the reason why it cannot be read."""
+    count = files.store.size
+    if not count:
+        return
+    split = Split("files", files.store, np.arange(count), np.zeros(count, np.int32), ("",))
+    damage = _Reasons(split)
+    for batch in scoring.batches(classifier, split, batch_size, False, damage):
+        for record, readable, logits in zip(
+            batch.records.tolist(), batch.readable, batch.logits, strict=True
+        ):
+            reason = damage.reasons.pop(record, "unreadable")
+            yield files.path(record), logits if readable else files.problems.get(record, reason)
+        if meter:
+            meter.show(int(batch.records[-1]) + 1)

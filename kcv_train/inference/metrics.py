@@ -1,0 +1,189 @@
+"""Accuracy, loss and calibration of a model's predictions. NumPy only."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kcv_train.inference.outputs import Predictions
+
+#: Equal ranges of confidence in which calibration is measured.
+BINS = 15
+_Z95 = 1.959963984540054
+_BLOCK_VALUES = 2**21
+
+
+def blocks(predictions: Predictions) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields float64 logits and boolean label rows, so few at a time that copies are cheap."""
+    classes = len(predictions.class_names)
+    rows = max(1, _BLOCK_VALUES // classes)
+    for start in range(0, len(predictions.labels), rows):
+        labels = predictions.labels[start : start + rows]
+        truth = labels > 0 if predictions.multi_label else labels[:, None] == np.arange(classes)
+        yield predictions.logits[start : start + rows].astype(np.float64), truth
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def probabilities(logits: np.ndarray, multi_label: bool, temperature: float = 1.0) -> np.ndarray:
+    scaled = np.asarray(logits, np.float64) / temperature
+    return np.exp(-np.logaddexp(0, -scaled) if multi_label else log_softmax(scaled))
+
+
+def wilson_interval(hits: int, count: int) -> list[float]:
+    """Returns the 95% Wilson score interval of a proportion."""
+    centre = hits + _Z95**2 / 2
+    reach = _Z95 * math.sqrt(hits * (count - hits) / count + _Z95**2 / 4)
+    low, high = ((centre + side * reach) / (count + _Z95**2) for side in (-1, 1))
+    return [low if hits else 0.0, high if hits < count else 1.0]
+
+
+def cross_entropy(
+    predictions: Predictions, temperature: float = 1.0, smoothing: float = 0.0, binary: bool = False
+) -> float:
+    """Returns the mean loss. A `binary` one, as for multi-label data, is the mean over classes."""
+    total = 0.0
+    for logits, truth in blocks(predictions):
+        logits /= temperature
+        outcomes = 2 if predictions.multi_label else truth.shape[1]
+        targets = truth * (1 - smoothing) + smoothing / outcomes
+        if binary or predictions.multi_label:
+            total += (np.logaddexp(0, logits) - targets * logits).mean(1).sum()
+        else:
+            total -= (targets * log_softmax(logits)).sum()
+    return float(total / len(predictions.labels))
+
+
+def measure(predictions: Predictions, temperature: float = 1.0) -> dict[str, Any]:
+    """Returns every measure; all are plain Python values but `confusion`.
+
+    `loss` is the plain cross-entropy of the logits. The temperature changes only
+    `calibrated_loss`, `calibration_error` and `reliability`.
+
+    `confusion[true, predicted]` counts examples. For multi-label data it is
+    `confusion[class, true, predicted]`, at probability 0.5; an image is a top-k hit if one of its
+    labels is among its k most probable classes; and `map` and `micro_f1` are added.
+    """
+    count, ranks = len(predictions.labels), _ranks(predictions)
+    top1, top5 = (int((ranks < k).sum()) for k in (1, 5))
+    reliability = _reliability(predictions, temperature)
+    before = reliability if temperature == 1 else _reliability(predictions, 1.0)
+    return {
+        "examples": count,
+        "top1": top1 / count,
+        "top1_interval": wilson_interval(top1, count),
+        "top5": top5 / count,
+        "top5_interval": wilson_interval(top5, count),
+        "loss": cross_entropy(predictions),
+        "calibrated_loss": cross_entropy(predictions, temperature),
+        "calibration_error": _calibration_error(reliability),
+        "uncalibrated_error": _calibration_error(before),
+        "reliability": reliability,
+        **(_of_tags if predictions.multi_label else _of_classes)(predictions),
+    }
+
+
+def _ranks(predictions: Predictions) -> np.ndarray:
+    """Returns the place of each example's best label, from 0. A tie goes to the lower index."""
+    ranks = []
+    for logits, truth in blocks(predictions):
+        best = np.where(truth, logits, -np.inf).argmax(1)[:, None]
+        own = np.take_along_axis(logits, best, 1)
+        ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < best))
+        ranks.append(np.where(truth.any(1) & ~np.isnan(own[:, 0]), ahead.sum(1), np.inf))
+    return np.concatenate(ranks)
+
+
+def _reliability(predictions: Predictions, temperature: float) -> list[dict[str, float]]:
+    """Bins each example's top probability or, for multi-label data, every probability."""
+    sums = np.zeros((3, BINS))
+    for logits, truth in blocks(predictions):
+        stated = np.nan_to_num(probabilities(logits, predictions.multi_label, temperature))
+        if not predictions.multi_label:
+            chosen = logits.argmax(1)[:, None]
+            stated, truth = (np.take_along_axis(each, chosen, 1) for each in (stated, truth))
+        bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], stated.ravel())
+        sums += [np.bincount(bins, each, BINS) for each in (None, stated.ravel(), truth.ravel())]
+    return [
+        {"confidence": confidence / count, "accuracy": hits / count, "count": int(count)}
+        for count, confidence, hits in sums.T.tolist()
+        if count
+    ]
+
+
+def _calibration_error(bins: list[dict[str, float]]) -> float:
+    gaps = sum(abs(each["confidence"] - each["accuracy"]) * each["count"] for each in bins)
+    return gaps / sum(each["count"] for each in bins)
+
+
+def _share(part: Any, whole: Any) -> Any:
+    return part / np.maximum(whole, 1)
+
+
+def _per_class(
+    names: tuple[str, ...], hits: np.ndarray, chosen: np.ndarray, support: np.ndarray
+) -> list[dict[str, Any]]:
+    columns = {
+        "precision": _share(hits, chosen).tolist(),
+        "recall": _share(hits, support).tolist(),
+        "f1": _share(2 * hits, chosen + support).tolist(),
+        "support": support.tolist(),
+    }
+    return [
+        {"name": name, **{key: column[index] for key, column in columns.items()}}
+        for index, name in enumerate(names)
+    ]
+
+
+def _mean_of_present(per_class: list[dict[str, Any]], key: str) -> float:
+    values = [row[key] for row in per_class if row["support"]]
+    return sum(values) / max(len(values), 1)
+
+
+def _of_classes(predictions: Predictions) -> dict[str, Any]:
+    names, labels = predictions.class_names, predictions.labels
+    chosen = predictions.logits.argmax(1)
+    confusion = np.zeros((len(names), len(names)), np.int32)
+    np.add.at(confusion, (labels, chosen), 1)
+    counted = (labels[labels == chosen], chosen, labels)
+    per_class = _per_class(names, *(np.bincount(each, minlength=len(names)) for each in counted))
+    return {
+        "balanced_accuracy": _mean_of_present(per_class, "recall"),
+        "f1": _mean_of_present(per_class, "f1"),
+        "per_class": per_class,
+        "confusion": confusion,
+    }
+
+
+def _of_tags(predictions: Predictions) -> dict[str, Any]:
+    truth, said = predictions.labels > 0, predictions.logits > 0
+    hits, chosen, support = (truth & said).sum(0), said.sum(0), truth.sum(0)
+    absent = len(truth) - support
+    rejected = absent - (chosen - hits)
+    per_class = _per_class(predictions.class_names, hits, chosen, support)
+    for index, row in enumerate(per_class):
+        row["average_precision"] = _average_precision(truth[:, index], predictions.logits[:, index])
+    sides = (support > 0).astype(int) + (absent > 0)
+    balanced = (_share(hits, support) + _share(rejected, absent)) / sides
+    cells = np.stack([rejected, chosen - hits, support - hits, hits], 1)
+    return {
+        "balanced_accuracy": float(_share(balanced[support > 0].sum(), (support > 0).sum())),
+        "map": _mean_of_present(per_class, "average_precision"),
+        # Over all classes, as training logs it.
+        "f1": sum(row["f1"] for row in per_class) / len(per_class),
+        "micro_f1": float(_share(2 * hits.sum(), chosen.sum() + support.sum())),
+        "per_class": per_class,
+        "confusion": cells.reshape(-1, 2, 2).astype(np.int32),
+    }
+
+
+def _average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
+    """Returns the mean precision at the score of each positive, so that ties count together."""
+    positives = np.sort(scores[truth])
+    found = len(positives) - np.searchsorted(positives, positives)
+    taken = len(scores) - np.searchsorted(np.sort(scores), positives)
+    return float(_share((found / taken).sum(), len(positives)))

@@ -1,0 +1,58 @@
+"""Predictions as lines of a table, of JSON or of CSV."""
+
+import csv
+import io
+import itertools
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from kcv_train.inference.prediction import Prediction
+from kcv_train.utils.text import printable
+
+_ALIGNED_TOGETHER = 32
+
+
+def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+    """Only ASCII, so names come back exactly and none can reach a terminal raw."""
+    return (json.dumps(prediction.json()) for prediction in predictions)
+
+
+def csv_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+    """A row per image: path, label, probability, label_2, probability_2, ..."""
+    for number, prediction in enumerate(predictions):
+        if not number:
+            ends = ["", *(f"_{rank}" for rank in range(2, len(prediction.top) + 1))]
+            yield ",".join(["path", *(f"label{end},probability{end}" for end in ends)])
+        cells: list[str | float] = [_text_cell(prediction.path)]
+        for guess in prediction.top:
+            cells += [_text_cell(guess.label), round(guess.probability, 6)]
+        line = io.StringIO()
+        csv.writer(line, quoting=csv.QUOTE_NONNUMERIC, lineterminator="").writerow(cells)
+        yield line.getvalue()
+
+
+def _text_cell(text: str) -> str:
+    """Puts an apostrophe before what a spreadsheet would take for a formula."""
+    text = printable(text)
+    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+def table_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
+    """A line per class of each image. Columns widen as longer names arrive."""
+    predictions, widths = iter(predictions), [0, 0]
+    heading = [("Image", "Class", "Probability")]
+    while group := list(itertools.islice(predictions, _ALIGNED_TOGETHER)):
+        rows = heading + [
+            ("" if rank else printable(one.path), printable(top.label), f"{top.probability:.1%}")
+            for one in group
+            for rank, top in enumerate(one.top)
+        ]
+        heading = []
+        widths = [max(widths[side], *(len(row[side]) for row in rows)) for side in (0, 1)]
+        for path, label, probability in rows:
+            yield f"{path:{widths[0]}}  {label:{widths[1]}}  {probability:>11}"
+
+
+FORMATS = {"table": table_lines, "json": json_lines, "csv": csv_lines}

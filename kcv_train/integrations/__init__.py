@@ -1,0 +1,1 @@
+"""Other people's conventions, for the recipes that replace their scripts. Loads no backend."""

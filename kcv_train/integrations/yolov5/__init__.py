@@ -1,0 +1,1 @@
+"""The flags, folders and output of YOLOv5's classifier script."""

@@ -1,0 +1,1 @@
+"""Changes a built model: its head, its input size or its precision."""

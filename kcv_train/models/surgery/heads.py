@@ -1,0 +1,126 @@
+"""The head of a classifier: how it is shaped, and when a pretrained one still serves."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras import KerasTensor, layers
+
+from kcv_train.config import Config
+from kcv_train.errors import UsageError
+from kcv_train.models.architectures import common
+from kcv_train.models.surgery import graph
+from kcv_train.models.synsets import is_imagenet
+from kcv_train.utils import log
+
+_DENSE_UNITS = 1024
+_POOLS = (layers.GlobalAveragePooling2D, layers.GlobalMaxPooling2D, layers.Flatten)
+#: Stands for the names of ImageNet's classes, which most published weights do not list.
+IMAGENET = ("tench", *[""] * 999)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """The head that came with pretrained weights.
+
+    Attributes:
+        layers: Kernel and bias of each dense layer, the classifier last. Empty if there was none.
+    """
+
+    layers: Sequence[Sequence[np.ndarray]] = ()
+    class_names: Sequence[str] | None = None
+
+
+def layers_of(model: keras.Model) -> list[keras.Layer]:
+    return [x for x in model.layers if re.fullmatch(r"head_dense_\d+|logits", x.name)]
+
+
+def bare(logits: KerasTensor) -> tuple[KerasTensor, float]:
+    """Returns the tensor from which the head starts, and the head's dropout rate."""
+    x, rate = graph.before(logits), 0.0
+    while True:
+        layer = graph.producer(x)
+        if type(layer) is layers.Dropout:
+            rate = rate or layer.rate
+        elif not (isinstance(layer, layers.Flatten) or layer.name.startswith("head_dense_")):
+            return x, rate
+        x = graph.before(x)
+
+
+def feature_map(x: KerasTensor) -> KerasTensor | None:
+    """Returns the map from which a vector was pooled or flattened, if there is one."""
+    found = None
+    while not isinstance(layer := graph.producer(x), layers.InputLayer):
+        x = graph.before(x)
+        if isinstance(layer, _POOLS) and len(x.shape) == 4:
+            found = x  # The MobileNets flatten one pixel, some layers after their pooling.
+            if not isinstance(layer, layers.Flatten) or x.shape[1:3] != (1, 1):
+                break
+        elif len(x.shape) == 3 or (found is not None and x.shape[1:3] != (1, 1)):
+            break
+    return found
+
+
+def shaped(logits: KerasTensor, config: Config) -> KerasTensor:
+    """Returns the logits of the head that the settings describe, in place of the model's own."""
+    if not (config.flatten_features or config.dense_layers or config.dropout is not None):
+        return logits
+    x, rate = bare(logits)
+    rate = rate if config.dropout is None else config.dropout
+    if config.flatten_features:
+        if (x := feature_map(logits)) is None:
+            raise UsageError(
+                f"{config.model_name} has no feature map to flatten. Leave out `flatten_features`."
+            )
+        x = layers.Flatten(name="head_flatten")(x)
+    elif len(x.shape) > 2:
+        x = layers.Flatten(name="head_features")(x)
+    for index in range(config.dense_layers):
+        x = layers.Dense(_DENSE_UNITS, "relu", name=f"head_dense_{index}")(x)
+        x = layers.Dropout(rate, name=f"head_dropout_{index}")(x) if rate else x
+    if rate and not config.dense_layers:
+        x = layers.Dropout(rate, name="head_dropout")(x)
+    old = graph.producer(logits)
+    initializer = "glorot_uniform" if config.dense_layers else old.kernel_initializer
+    return common.logits(x, old.units, initializer, old.kernel_regularizer)
+
+
+def restore(model: keras.Model, trained: Trained, class_names: Sequence[str]) -> None:
+    """Gives the model as much of a pretrained head as fits its shape and classes, and says so."""
+    if not trained.layers:
+        return
+    *hidden, classifier = layers_of(model)
+    *old_hidden, (kernel, bias) = trained.layers
+    shapes = [tuple(layer.kernel.shape) for layer in hidden]
+    if shapes != [old[0].shape for old in old_hidden] or len(kernel) != classifier.kernel.shape[0]:
+        log.info("The pretrained head has another shape, so a new one takes its place.")
+        return
+    for layer, values in zip(hidden, old_hidden, strict=True):
+        layer.set_weights(values)
+    order = _order(trained.class_names, len(bias), class_names)
+    if order is None:
+        other = " other" if len(bias) == len(class_names) else ""
+        log.info(
+            f"The pretrained head is for {len(bias)}{other} classes, so a new one for these "
+            f"{len(class_names)} takes its place."
+        )
+    else:
+        classifier.set_weights([kernel[:, order], bias[order]])
+
+
+def _order(old: Sequence[str] | None, count: int, new: Sequence[str]) -> list[int] | None:
+    """Returns the old classifier's column for each new class, or None if the classes differ."""
+    if count != len(new):
+        return None
+    if old is not None and sorted(old) == sorted(new) and len(set(old)) == count:
+        column = {name: index for index, name in enumerate(old)}
+        return [column[name] for name in new]
+    if old is None or _numbered(new) or _numbered(old) or all(map(is_imagenet, (old, new))):
+        return list(range(count))
+    return None
+
+
+def _numbered(names: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"(LABEL_)?\d+", name) for name in names)

@@ -1,0 +1,155 @@
+"""Reads what timm's and transformers' configuration files say about a checkpoint."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from kcv_train.errors import UsageError
+from kcv_train.models import weights_index
+from kcv_train.models.architectures import resnet, vit
+from kcv_train.models.surgery import heads
+from kcv_train.models.weights import hub
+
+Json = dict[str, Any]
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers.
+_KNOWN = "ResNet 18 to 152, ViT Ti/S/B with 16-pixel patches and DINOv2 S/B can be loaded"
+
+
+@dataclasses.dataclass(frozen=True)
+class Published:
+    """A safetensors file with PyTorch's layouts.
+
+    Attributes:
+        framing: Those of `config.FRAMING` that the checkpoint states.
+        normalisation: Mean and deviation of RGB in 0-1, or None for the architecture's usual ones.
+        options: Further arguments for the architecture.
+    """
+
+    file: str
+    model_name: str | None = None
+    framing: Json = dataclasses.field(default_factory=dict)
+    normalisation: tuple[list[float], list[float]] | None = None
+    class_names: tuple[str, ...] | None = None
+    options: Json = dataclasses.field(default_factory=dict)
+
+
+def from_hub(reference: str) -> Published:
+    return _read(reference, lambda name, optional: hub.fetch(reference, name, optional))
+
+
+def from_folder(folder: str, weights: str = "model.safetensors") -> Published:
+    def find(name: str, optional: bool) -> str | None:
+        path = os.path.join(folder, weights if name == "model.safetensors" else name)
+        if not os.path.isfile(path) and not optional:
+            raise UsageError(f"{folder} has no {name}. Put it there, or give other weights.")
+        return path if os.path.isfile(path) else None
+
+    return _read(folder, find)
+
+
+def class_names(path: str) -> tuple[str, ...] | None:
+    """Returns the class names in a transformers configuration file."""
+    with open(path, encoding="utf-8") as file:
+        return _names(json.load(file).get("id2label"))
+
+
+def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
+    def read(name: str, optional: bool = False) -> Json:
+        if (path := find(name, optional)) is None:
+            return {}
+        with open(path, encoding="utf-8") as file:
+            return json.load(file)
+
+    try:
+        config = read("config.json")
+        if "architecture" in config:
+            found = _timm(label, config)
+        else:
+            name = _transformers_name(label, config)
+            found = _transformers(name, config, read("preprocessor_config.json", True))
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        raise UsageError(
+            f"The configuration of {label} is not as timm or transformers write it ({error!r})."
+        ) from None
+    return dataclasses.replace(found, file=str(find("model.safetensors", False)))
+
+
+def _timm(label: str, config: Json) -> Published:
+    architecture, about = config["architecture"], config.get("pretrained_cfg", config)
+    spellings = {weights_index.key(name): name for name in (*resnet.LAYOUTS, *vit.SHAPES)}
+    name = spellings.get(weights_index.key(re.sub(r"^resnet\d+$", r"\g<0>_v1b", architecture)))
+    if name is None:
+        raise UsageError(f"{label} holds a {architecture}. {_KNOWN}.")
+    names = config.get("label_names") or config.get("labels")
+    if not names and config.get("num_classes") == 1000:
+        names = heads.IMAGENET
+    squash = about.get("crop_mode") == "squash"
+    framing = {
+        "image_size": tuple(about.get("input_size", (3, 224, 224))[1:]),
+        "resize_mode": "squash" if squash else "crop",
+        "eval_crop": min(about.get("crop_pct", 0.875), 1.0),
+        "eval_interpolation": about.get("interpolation", "bicubic"),
+    }
+    normalisation = (about["mean"], about["std"]) if "mean" in about else None
+    return Published("", name, framing, normalisation, _names(names))
+
+
+def _transformers_name(label: str, config: Json) -> str:
+    kind, get = config.get("model_type"), config.get
+    if kind == "resnet" and get("hidden_act", "relu") == "relu":
+        layout = get("layer_type") == "bottleneck", tuple(config["depths"])
+        usual = not (get("downsample_in_first_stage") or get("downsample_in_bottleneck"))
+        fitting = [name for name, ours in resnet.LAYOUTS.items() if usual and ours == layout]
+    elif kind in ("vit", "dinov2") and get("hidden_act", "gelu") == "gelu":
+        width, count, patch = map(get, ("hidden_size", "num_attention_heads", "patch_size"))
+        shape = vit.Shape(width, count, patch, kind == "dinov2")  # type: ignore[arg-type]
+        fitting = [name for name, ours in vit.SHAPES.items() if ours == shape]
+    else:
+        fitting = []
+    if not fitting:
+        held = f"a {kind} model that we cannot build" if kind else "no timm or transformers model"
+        raise UsageError(f"{label} holds {held}. {_KNOWN}.")
+    return fitting[0]
+
+
+def _transformers(name: str, config: Json, processor: Json) -> Published:
+    normalisation = None
+    if not processor.get("do_normalize", True):
+        normalisation = [0.0] * 3, [1.0] * 3
+    elif "image_mean" in processor:
+        normalisation = processor["image_mean"], processor["image_std"]
+    options = {"epsilon": config["layer_norm_eps"]} if "layer_norm_eps" in config else {}
+    framing = _processor_framing(processor, name) if processor else {}
+    return Published("", name, framing, normalisation, _names(config.get("id2label")), options)
+
+
+def _processor_framing(processor: Json, name: str) -> Json:
+    def sides(size: Any) -> tuple[int, int]:
+        if isinstance(size, dict):
+            size = size.get("shortest_edge") or (size["height"], size["width"])
+        return (size, size) if isinstance(size, int) else size
+
+    size, mode, crop = sides(processor.get("size", 224)), "squash", 1.0
+    if processor.get("do_center_crop"):
+        cropped = sides(processor["crop_size"])
+        size, mode, crop = cropped, "crop", min(cropped[0] / size[0], 1.0)
+    elif "crop_pct" in processor and size[0] < 384:
+        mode, crop = "crop", processor["crop_pct"]
+    usual = 2 if name.startswith("ViT") else 3
+    return {
+        "image_size": size,
+        "resize_mode": mode,
+        "eval_crop": crop,
+        "eval_interpolation": _FILTERS.get(processor.get("resample", usual), "bicubic"),
+    }
+
+
+def _names(labels: Any) -> tuple[str, ...] | None:
+    if isinstance(labels, dict):
+        labels = [labels[key] for key in sorted(labels, key=int)]
+    return tuple(map(str, labels)) if labels else None

@@ -1,0 +1,149 @@
+"""Puts a safetensors file with PyTorch's names and layouts into one of our models."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import safetensors
+
+from kcv_train.errors import UsageError
+from kcv_train.models.architectures.vit_layers import Tokens, bicubic_matrix
+from kcv_train.utils.text import some
+
+Arrays = dict[str, np.ndarray]
+
+#: From transformers' names to timm's, in order.
+_RENAMES: tuple[tuple[str, Any], ...] = (
+    (r"^(resnet|vit|dinov2)\.", ""),
+    (r"^embedder\.embedder\.convolution", "conv1"),
+    (r"^embedder\.embedder\.normalization", "bn1"),
+    (r"^encoder\.stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}"),
+    (r"\.layer\.(\d)\.convolution", lambda m: f".conv{int(m[1]) + 1}"),
+    (r"\.layer\.(\d)\.normalization", lambda m: f".bn{int(m[1]) + 1}"),
+    (r"shortcut\.convolution", "downsample.0"),
+    (r"shortcut\.normalization", "downsample.1"),
+    (r"^embeddings\.(?=cls_token)", ""),
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^encoder\.layer\.", "blocks."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.attention", "attn"),
+    (r"attention\.output\.dense", "attn.proj"),
+    (r"intermediate\.dense", "mlp.fc1"),
+    (r"output\.dense", "mlp.fc2"),
+    (r"layer_scale(\d)\.lambda1|ls(\d)\.gamma", r"ls\1\2.weight"),
+    (r"^layernorm", "norm"),
+    (r"^(classifier(\.1)?|fc|head)\.(?=weight|bias)", "logits."),
+)
+#: Counters, and what only pretraining or transformers' pooled output uses.
+_UNUSED = re.compile(r"num_batches_tracked$|mask_token$|^(vit\.)?pooler\.dense\.")
+_WEIGHTS = {
+    "kernel": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
+
+
+def load(backbone: keras.Model, path: str) -> list[list[np.ndarray]]:
+    """Sets every weight of a model without its classifier, and returns the file's classifier."""
+    arrays = _read(path)
+    head = [arrays.pop(f"logits_{part}", None) for part in ("weight", "bias")]
+    missing = []
+    for layer in backbone.layers:
+        if isinstance(layer, Tokens) and layer.grid:
+            _split_positions(arrays, layer)
+        for weight in layer.weights:
+            key = f"{layer.name}_{_WEIGHTS.get(weight.name, weight.name)}"
+            if key not in arrays:
+                missing.append(key)
+                continue
+            value = arrays.pop(key)
+            if weight.name == "kernel":
+                value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
+            if value.shape != tuple(weight.shape):
+                raise _misfit(backbone, path, f"{key} is {value.shape}, not {tuple(weight.shape)}")
+            weight.assign(value)
+    if missing:
+        raise _misfit(backbone, path, f"the file lacks {some(missing, 3)}")
+    if arrays:
+        raise _misfit(backbone, path, f"the model has no place for {some(sorted(arrays), 3)}")
+    kernel, bias = head
+    if kernel is None:
+        return []
+    return [[kernel.T, np.zeros(len(kernel), "float32") if bias is None else bias]]
+
+
+def count_classes(path: str) -> int:
+    """Returns how many classes the file's classifier has, or 0 if there is none."""
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        names = [name for name in list(file.keys()) if _our_name(name) == "logits_weight"]
+        return file.get_slice(names[0]).get_shape()[0] if names else 0
+
+
+def resample(positions: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    """Interpolates a [rows, columns, width] table of positions."""
+    rows, columns = map(bicubic_matrix, positions.shape[:2], grid)
+    return columns @ np.tensordot(rows, positions, 1)
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(
+            f"{path} is not a whole safetensors file ({error}). Fetch it again."
+        ) from None
+
+
+def _our_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name.replace(".", "_")
+
+
+def _read(path: str) -> Arrays:
+    with _reading(path), open(path, "rb") as file:
+        stored = safetensors.deserialize(file.read())  # Its NumPy reader lacks bfloat16.
+    arrays = {}
+    for name, tensor in stored:
+        if _UNUSED.search(name):
+            continue
+        if tensor["dtype"] == "BF16":  # The upper half of a float32.
+            value = (np.frombuffer(tensor["data"], "<u2").astype("<u4") << 16).view("<f4")
+        elif tensor["dtype"] in _DTYPES:
+            value = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
+        else:
+            raise UsageError(f"{path} holds {tensor['dtype']} weights. Give unquantised ones.")
+        arrays[_our_name(name)] = value.astype("float32", copy=False).reshape(tensor["shape"])
+    for name in [name for name in arrays if "_attn_query_" in name]:
+        three = [name.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in arrays for part in three):
+            arrays[name.replace("query", "qkv")] = np.concatenate([arrays.pop(x) for x in three])
+    return arrays
+
+
+def _split_positions(arrays: Arrays, layer: Tokens) -> None:
+    if "pos_embed" not in arrays or "cls_token" not in arrays:
+        return
+    table = arrays["pos_embed"][0]
+    side = math.isqrt(len(table) - 1)
+    if side * side == len(table) - 1:
+        del arrays["pos_embed"]
+        arrays["tokens_class_token"] = arrays.pop("cls_token").ravel()
+        arrays["tokens_class_position"] = table[0]
+        arrays["tokens_positions"] = resample(table[1:].reshape(side, side, -1), layer.grid or ())
+
+
+def _misfit(model: keras.Model, path: str, problem: str) -> UsageError:
+    return UsageError(
+        f"{path} does not fit {model.name}: {problem}. Check `model_name` and `model_kwargs`."
+    )

@@ -1,0 +1,112 @@
+"""`kcv_train.report`: the page of a run at any stage, or a comparison of several."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from kcv_train.config import Config, parsers
+from kcv_train.errors import UsageError, reason
+from kcv_train.paths import is_remote, join
+from kcv_train.reporting import files, page, report_data, snapshot
+from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runtime import backend
+from kcv_train.utils import log
+
+#: An unfinished run is scored on a sample of at most so many validation images.
+MOST_SCORED = 5000
+
+
+def report(*runs: Any, output: str | os.PathLike[str] | None = None) -> str:
+    """Writes one self-contained page about a run, finished or not, or comparing several.
+
+    Args:
+        *runs: Run folders or what `train` returned, one by one or in a list.
+        output: An .html file or a folder. By default report.html in the run's folder or, for a
+            comparison, comparison.html in the current one.
+
+    Returns:
+        The page's path.
+
+    Raises:
+        UsageError: A folder holds no run, or the page cannot be written.
+    """
+    listed = [run for each in runs for run in (each if isinstance(each, list | tuple) else [each])]
+    return write(listed, output)
+
+
+def write(runs: Sequence[Any], output: Any, spare_accelerators: bool = False) -> str:
+    """With `spare_accelerators`, which lasts for the process, a live run keeps them to itself."""
+    if not runs:
+        raise UsageError('Name a run folder: report("runs/finetune").')
+    folders = [parsers.checked(parsers.path, getattr(run, "dir", run), "run") for run in runs]
+    if any(is_remote(str(path)) for path in (*folders, output)):
+        backend.settle(Config())  # TensorFlow will read them, and loading it fixes the backend.
+    found = [snapshot.read(folder) for folder in folders]
+    path = _destination(found, output)
+    if (old := files.read(path)) and b"<footer>Made by kcv_train" not in old:
+        raise UsageError(f"{path} is not a report, and would be overwritten. Change `output`.")
+    if len(found) > 1:
+        html = page.of_comparison(found)
+    else:
+        html = page.of_run(_with_scores(found[0], spare_accelerators))
+    try:
+        files.write(path, html.encode())
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {path} ({error.strerror}). Choose another `output`."
+        ) from None
+    return path
+
+
+def _destination(runs: Sequence[StoredRun], output: Any) -> str:
+    name = "comparison.html" if len(runs) > 1 else page.NAME
+    if output is None:
+        return name if len(runs) > 1 else join(runs[0].dir, name)
+    path = parsers.checked(parsers.path, output, "output")
+    ending = os.path.splitext(path)[1].lower()
+    if not ending or (not is_remote(path) and os.path.isdir(path)):
+        return join(path, name)
+    if ending not in (".html", ".htm"):
+        raise UsageError(f"`output` must be a folder or end in .html. Received: {path}.")
+    return path
+
+
+def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
+    """Scores the best model of a run that has stored no scores, and stores nothing itself."""
+    if run.validation or not run.class_names:
+        return run
+    if not files.exists(join(run.dir, "best.keras")):
+        why = "best.keras is missing." if run.results else "No epoch has ended yet."
+        return dataclasses.replace(run, unscored=why)
+    if spare_accelerators and not run.results:
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
+        if jax := sys.modules.get("jax"):  # It read the environment when it was loaded.
+            jax.config.update("jax_platforms", "cpu")
+    log.info(f"Scoring the best model of {run.dir} on its validation data...")
+    try:
+        validation = _score(run)
+    except Exception as error:
+        why = f"best.keras could not be scored: {reason(error)}."
+        log.warn(f"{why} The report leaves those sections out.")
+        return dataclasses.replace(run, unscored=why)
+    now = snapshot.read(run.dir)  # It may have finished meanwhile, and this page replaces its own.
+    return now if now.validation else dataclasses.replace(run, validation=validation)
+
+
+def _score(run: StoredRun) -> report_data.Evidence:
+    backend.settle(Config())
+    from kcv_train.data.splits import opening
+    from kcv_train.inference import classifier, scoring
+
+    model = classifier.load(run.dir)
+    split = model.open_split("validation")
+    total = len(split)
+    if not run.results:
+        split = opening.sample(split, MOST_SCORED)
+    note = (run.results or {}).get("temperature_note") or (
+        "" if run.results else "A temperature is fitted when the run ends."
+    )
+    found = report_data.of_validation(split, scoring.score(model, split), model.temperature, note)
+    return {**found, "sampled_from": total if total > len(split) else None}

@@ -1,0 +1,101 @@
+"""Checkpoint files: their format, finding the newest whole one, and deleting the old.
+
+A checkpoint is an uncompressed `.npz` of arrays plus `state`, the bytes of a JSON object. The
+zip's comment is the SHA-256 of all bytes before it. Nothing in it is pickled.
+"""
+
+import dataclasses
+import hashlib
+import io
+import json
+import re
+import zipfile
+from typing import Any
+
+import numpy as np
+
+from kcv_train.runs.file_names import require_version
+from kcv_train.training import storage
+from kcv_train.utils import log
+
+FORMAT_VERSION = 1
+_DIGEST_LENGTH = 64
+_NAME = re.compile(r"step-(\d{9,})(-keep)?\.npz")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    state: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def encode(checkpoint: Checkpoint) -> bytes:
+    state = json.dumps({"format_version": FORMAT_VERSION, **checkpoint.state}).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.comment = b"0" * _DIGEST_LENGTH
+        for name, array in {"state": np.frombuffer(state, np.uint8), **checkpoint.arrays}.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+    with buffer.getbuffer() as view:
+        view[-_DIGEST_LENGTH:] = _digest(view)
+    return buffer.getvalue()
+
+
+def is_whole(data: bytes) -> bool:
+    return data[-_DIGEST_LENGTH:] == _digest(memoryview(data))
+
+
+def decode(data: bytes) -> Checkpoint:
+    with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+        arrays = dict(archive)
+    state = json.loads(arrays.pop("state").tobytes())
+    require_version(state.pop("format_version"), FORMAT_VERSION, "The checkpoint")
+    return Checkpoint(state, arrays)
+
+
+def _digest(data: memoryview) -> bytes:
+    return hashlib.sha256(data[:-_DIGEST_LENGTH]).hexdigest().encode()
+
+
+def names_in(folder: str) -> list[str]:
+    """Returns the checkpoints' names, newest first."""
+    found = filter(None, map(_NAME.fullmatch, storage.names_in(folder)))
+    ordered = sorted(found, key=lambda match: (int(match[1]), bool(match[2])), reverse=True)
+    return [match[0] for match in ordered]
+
+
+def newest(folder: str) -> bytes:
+    """Returns the newest whole checkpoint, or b"" if there is none. Sets damaged ones aside."""
+    for name in storage.names_in(folder):
+        if name.endswith(storage.PARTIAL) and _NAME.fullmatch(name.removesuffix(storage.PARTIAL)):
+            storage.remove(storage.join(folder, name))
+    names = names_in(folder)
+    for name in names:
+        path = storage.join(folder, name)
+        data = storage.read(path) or b""
+        if is_whole(data):
+            return data
+        storage.rename(path, f"{path}.damaged")
+        then = "There is none before it" if name == names[-1] else "Trying the one before"
+        log.warn(f"{path} is damaged (wrong checksum) and is now {name}.damaged. {then}.")
+    return b""
+
+
+def save(folder: str, step: int, data: bytes, keep_last: int, for_good: bool) -> None:
+    """Writes a checkpoint, and only then deletes the old ones."""
+    name, kept_name = f"step-{step:09d}.npz", f"step-{step:09d}-keep.npz"
+    # A step is saved twice when a run stops between an epoch's last step and its validation.
+    for_good = for_good or storage.exists(storage.join(folder, kept_name))
+    storage.write(storage.join(folder, kept_name if for_good else name), data)
+    with storage.explained(folder):
+        if for_good:
+            storage.remove(storage.join(folder, name))
+        prune(folder, keep_last)
+
+
+def prune(folder: str, keep_last: int) -> None:
+    """Deletes all but the last few checkpoints, sparing those kept for good."""
+    for old in names_in(folder)[keep_last:]:
+        if not old.endswith("-keep.npz"):
+            storage.remove(storage.join(folder, old))

@@ -1,0 +1,133 @@
+"""Keeps a second process out of a folder while a run is using it."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import tensorflow as tf
+
+from kcv_train.errors import RunError, UsageError
+from kcv_train.paths import is_remote
+from kcv_train.training import storage
+from kcv_train.utils import log
+
+NAME = ".kcv-lock"
+BEAT_SECONDS = 5.0
+_MISSED_BEATS = 4
+#: Folder -> the lease that has replaced this process's.
+_lost: dict[str, dict[str, Any]] = {}
+
+
+@contextlib.contextmanager
+def held(folder: str) -> Iterator[None]:
+    """Uses the system's file lock, which ends with its process, or a lease where there is none."""
+    path = storage.join(folder, NAME)
+    if sys.platform != "win32" and not is_remote(path):
+        import fcntl
+
+        with open(path, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _in_use(folder, None) from None
+            except OSError:
+                pass  # Some mounted file systems have no locks.
+            else:
+                yield
+                return
+    with _lease(folder, path):
+        yield
+
+
+def _name(holder: dict[str, Any] | None) -> str:
+    return f"process {holder['pid']} on {holder['host']}" if holder else "another process"
+
+
+def _in_use(folder: str, holder: dict[str, Any] | None) -> UsageError:
+    return UsageError(
+        f"{folder} is in use by {_name(holder)}. Wait for it or stop it; for a second run, "
+        "use --fresh or another --run_dir."
+    )
+
+
+def _holder(path: str) -> dict[str, Any] | None:
+    """Returns the lease, or None if there is none or it stays unreadable."""
+    for _ in range(_MISSED_BEATS):
+        if not (data := storage.read(path)):
+            return None
+        with contextlib.suppress(ValueError):
+            return json.loads(data)
+        time.sleep(BEAT_SECONDS / 2)  # It may be in the middle of being replaced.
+    return None
+
+
+def _is_alive(path: str, holder: dict[str, Any]) -> bool:
+    if holder["host"] == socket.gethostname():
+        try:
+            process = psutil.Process(holder["pid"])
+            same = abs(process.create_time() - holder["started"]) < 2
+            if not same or process.status() == psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            return False
+    # Clocks on two machines may differ, so watch for a beat instead of reading a time.
+    log.info(f"Checking whether the run on {holder['host']} is still alive...")
+    for _ in range(2 * _MISSED_BEATS):
+        time.sleep(BEAT_SECONDS / 2)
+        if (now := _holder(path)) != holder:
+            return now is not None
+    return False
+
+
+@contextlib.contextmanager
+def _lease(folder: str, path: str) -> Iterator[None]:
+    holder = _holder(path)
+    if holder and _is_alive(path, holder):
+        raise _in_use(folder, holder)
+    me = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
+    released = threading.Event()
+
+    def rival() -> dict[str, Any] | None:
+        holder = _holder(path)
+        return holder if holder and holder["token"] != me["token"] else None
+
+    def beat() -> None:
+        lease = {**me, "started": psutil.Process().create_time(), "beat": time.time()}
+        # Of one length, because a reader may have cached the file's size.
+        storage.write(path, json.dumps(lease).encode().ljust(512))
+
+    def keep_beating() -> None:
+        while not released.wait(BEAT_SECONDS):
+            # The next save reports a lasting fault.
+            with contextlib.suppress(RunError, tf.errors.OpError):
+                if other := rival():
+                    _lost[folder] = other
+                    return
+                beat()
+
+    beat()
+    if other := rival():
+        raise _in_use(folder, other)
+    thread = threading.Thread(target=keep_beating, name="kcv_train lease", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
+        if not (_lost.pop(folder, None) or rival()):
+            storage.remove(path)
+
+
+def require_held() -> None:
+    """Raises if another process took over a lease while this one was stalled."""
+    for folder, holder in list(_lost.items()):
+        raise RunError(f"{folder} was taken over by {_name(holder)}, so this process stops.")

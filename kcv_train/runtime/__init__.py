@@ -1,0 +1,1 @@
+"""Where code runs: the backend, the devices, the precision and the hosts."""

@@ -1,1 +1,0 @@
-"""What recipes need beyond settings. Importing these loads no backend."""

@@ -1,0 +1,1 @@
+"""The training step, its optimizers, and a trainer for each backend."""

@@ -1,0 +1,122 @@
+"""Runs the step on JAX. Under DataParallel the compiler splits the batch and sums the gradients."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import keras
+import tensorflow as tf
+
+from kcv_train.runtime.devices import Devices
+from kcv_train.training.engine import pure
+from kcv_train.training.engine.pure import Tensor
+from kcv_train.training.engine.step import Batch, Step, augmented
+from kcv_train.training.engine.trainer import Trainer
+from kcv_train.training.workloads.classification.class_objective import Rows
+
+#: As `fit()` passes it: trainable, non-trainable, (in training) optimizer, and metric values.
+State = tuple[list[Tensor], ...]
+
+
+def _differentiate(function: Callable[..., Any], weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
+    gradients, extra = jax.grad(function, has_aux=True)(weights)
+    return extra, gradients
+
+
+class JaxTrainer(Trainer):
+    def __init__(self, network: keras.Model, step: Step, devices: Devices) -> None:
+        super().__init__(network, step, devices)
+        self._test = self._compiled(self._test_step, donate_argnums=0)
+        self.compile_training()
+
+    def compile_training(self) -> None:
+        # JAX keeps traces by function, so each stage needs functions of its own.
+        def statistics(values: list[Tensor], images: Tensor) -> dict[int, Tensor]:
+            with self.step.freezing():
+                return self.step.batch_statistics(values, images)
+
+        self._train = self._compiled(lambda *given: self._train_step(*given), donate_argnums=0)
+        self._statistics = self._compiled(statistics)
+
+    def sync(self) -> None:
+        self.jax_state_sync()
+
+    def make_train_function(self, force: bool = False) -> None:
+        resumed = self.step.objective.results()
+
+        def train_function(state: State, iterator: Iterator[Batch]) -> tuple[Any, State]:
+            if self.steps_to_skip:
+                self.steps_to_skip -= 1
+                return resumed, state
+            logs, self.last.health, state = self._train(state, self.next_batch(iterator))
+            return logs, state
+
+        self.train_function = train_function
+
+    def make_test_function(self, force: bool = False) -> None:
+        def test_function(state: State, iterator: Iterator[Batch]) -> tuple[Any, State]:
+            logs, rows, state = self._test(state, self.next_batch(iterator))
+            return self.evaluated(logs, rows), state
+
+        self.test_function = test_function
+
+    def batch_statistics(self, dataset: tf.data.Dataset) -> Iterator[dict[int, Tensor]]:
+        values = [variable.value for variable in self.network.variables]
+        for images, _, _ in dataset.as_numpy_iterator():
+            if self.devices.distribution:
+                images = jax.make_array_from_process_local_data(self._sharding(True), images)
+            yield self._statistics(values, images)
+
+    def rehearse(self, batch: Batch, training: bool) -> None:
+        def passes(values: list[Tensor], batch: Batch) -> Any:
+            with self.step.freezing():
+                if training:
+                    return self.step.gradients(_differentiate, values, batch)
+                return self.step.validate(values, batch)
+
+        values = [variable.value.addressable_data(0) for variable in self.step.variables]
+        values = jax.device_put(values, jax.local_devices()[0])
+        jax.block_until_ready((jax.jit(passes) if self.devices.plan.xla else passes)(values, batch))
+
+    def _sharding(self, by_batch: bool) -> jax.sharding.NamedSharding:
+        mesh = self.devices.distribution.device_mesh.backend_mesh
+        axes = mesh.axis_names if by_batch else ()
+        return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
+
+    def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        if not self.devices.plan.xla:
+            return function
+        if self.devices.distribution:
+            options["in_shardings"] = (self._sharding(False), self._sharding(True))
+            options["out_shardings"] = self._sharding(False)
+        return jax.jit(function, **options)
+
+    def _groups(self) -> list[list[keras.Variable]]:
+        return [self.trainable_variables, self.non_trainable_variables, self.optimizer.variables]
+
+    def _values(self, groups: State) -> list[Tensor]:
+        """Puts `fit()`'s groups of values in the order of `step.variables`."""
+        by_id = {
+            id(variable): value
+            for variables, values in zip(self._groups(), groups, strict=False)
+            for variable, value in zip(variables, values, strict=True)
+        }
+        return [by_id[id(variable)] for variable in self.step.variables if id(variable) in by_id]
+
+    def _measure(self, metrics: list[Tensor], rows: Rows) -> tuple[Any, list[Tensor]]:
+        return pure.run(self.metrics_variables, metrics, lambda: self.step.objective.measure(rows))
+
+    def _train_step(self, state: State, batch: Batch) -> tuple[Any, Any, State]:
+        values = self._values(state[:-1])
+        with self.step.freezing():
+            whole, counters, rows = self.step.gradients(_differentiate, values, augmented(batch))
+        health, values = self.step.update(values, whole, counters)
+        logs, metrics = self._measure(state[-1], rows._replace(mask=rows.mask * health["finite"]))
+        by_id = dict(zip(map(id, self.step.variables), values, strict=True))
+        groups = ([by_id[id(variable)] for variable in group] for group in self._groups())
+        return logs, health, (*groups, metrics)
+
+    def _test_step(self, state: State, batch: Batch) -> tuple[Any, Rows, State]:
+        rows = self.step.validate(self._values(state[:-1]), batch)
+        logs, metrics = self._measure(state[-1], rows)
+        return logs, rows, (*state[:-1], metrics)

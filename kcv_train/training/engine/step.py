@@ -1,0 +1,173 @@
+"""One replica's share of a training or validation step, as pure functions for any backend."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from kcv_train.augment import device
+from kcv_train.augment.draws import Deferred
+from kcv_train.training.engine import pure
+from kcv_train.training.engine.param_groups import Roles
+from kcv_train.training.engine.pure import Tensor
+from kcv_train.training.engine.updater import Updater
+from kcv_train.training.workloads.classification.class_objective import Rows, Scoring
+
+Batch = tuple[Tensor, Tensor, Tensor]  # Inputs, labels, weights.
+#: (function, weights) -> (the function's extra result, gradients of its first result).
+Differentiate = Callable[[Callable[[list[Tensor]], Any], list[Tensor]], tuple[Any, list[Tensor]]]
+
+
+class Share(NamedTuple):
+    """A replica's part of a step; the whole is the sum of the shares."""
+
+    loss: Tensor
+    gradients: list[Tensor]
+    statistics: dict[int, Tensor]
+
+
+def augmented(
+    batch: Batch,
+    compiled: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = lambda function: function,
+    gathered: Callable[[Tensor], Tensor] | None = None,
+) -> Batch:
+    """Applies the augmentation that the pipeline has left to the device, if there is any.
+
+    Args:
+        gathered: Maps this replica's images to those of all replicas, where it sees only its own.
+    """
+    inputs, labels, weights = batch
+    if not isinstance(inputs, Deferred):
+        return batch
+    images = compiled(device.each)(*inputs)
+    if "mixes" in inputs.drawn:
+        # Whole levels are exact in float16, which halves what replicas exchange.
+        pool = gathered(ops.cast(images, "float16")) if gathered else None
+        images = compiled(device.mix)(images, inputs.drawn["mixes"], pool)
+    return images, labels, weights
+
+
+class Step:
+    """Each method takes the values of `variables` and assigns to nothing.
+
+    Args:
+        batch_size: Examples per step over all replicas.
+        replicas: How many shares the caller will sum; 1 if the compiler splits the batch.
+    """
+
+    def __init__(
+        self,
+        network: keras.Model,
+        objective: Scoring,
+        updater: Updater,
+        roles: Roles,
+        batch_size: int,
+        replicas: int,
+    ) -> None:
+        self.objective, self.updater = objective, updater
+        self.variables = updater.variables
+        self._model, self._roles = objective.tap(network), roles
+        self.batch_size, self._replicas = batch_size, replicas
+        self._position = {id(variable): index for index, variable in enumerate(self.variables)}
+        weights = {id(v) for v in network.weights}
+        #: Positions of the state of random layers, such as dropout.
+        self.seeds = [self._position[id(v)] for v in network.variables if id(v) not in weights]
+        #: The BatchNorm layers that are not frozen now.
+        self.batch_norms: list[keras.layers.BatchNormalization] = []
+        self.enter(0)
+
+    def enter(self, epoch: int) -> bool:
+        """Thaws what trains in this epoch. Tells whether the step must be compiled anew."""
+        before = self.updater.active, self.batch_norms
+        self.updater.active = [role for role in self._roles.weights if role.first_epoch <= epoch]
+        self.batch_norms = [layer for layer, first in self._roles.norms if first <= epoch]
+        return before != (self.updater.active, self.batch_norms)
+
+    @property
+    def momenta(self) -> dict[int, float]:
+        """Position of each statistic of `batch_norms` -> its momentum."""
+        return {
+            self._position[id(statistic)]: layer.momentum
+            for layer in self.batch_norms
+            for statistic in (layer.moving_mean, layer.moving_variance)
+        }
+
+    def largest_momentum(self, epochs: int) -> float | None:
+        """Of the BatchNorm layers that train within so many epochs, if there are any."""
+        return max((x.momentum for x, first in self._roles.norms if first < epochs), default=None)
+
+    @contextlib.contextmanager
+    def freezing(self) -> Iterator[None]:
+        """Keeps frozen BatchNorm in inference mode. Only while tracing: models are saved thawed."""
+        frozen = [layer for layer, _ in self._roles.norms if layer not in self.batch_norms]
+        for layer in frozen:
+            layer.trainable = False
+        try:
+            yield
+        finally:
+            for layer in frozen:
+                layer.trainable = True
+
+    def gradients(
+        self, differentiate: Differentiate, values: list[Tensor], batch: Batch
+    ) -> tuple[Share, dict[int, Tensor], Rows]:
+        """The forward and backward pass. Also returns new integer state, such as seeds."""
+        inputs, _, weights = batch
+        active = [self._position[id(role.weight)] for role in self.updater.active]
+        scale, _ = pure.run(self.variables, values, lambda: self.updater.loss_scale)
+
+        def scaled_loss(trainable: list[Tensor]) -> tuple[Tensor, Any]:
+            given = dict(zip(active, trainable, strict=True))
+            current = [given.get(index, value) for index, value in enumerate(values)]
+            outputs, penalty, changes = self._forward(current, inputs, training=True)
+            losses, details = self.objective.score(batch, outputs)
+            losses *= weights
+            loss = ops.sum(losses) / self.batch_size + penalty / self._replicas
+            rows = Rows(details, losses + penalty, ops.cast(weights > 0, "float32"))
+            return loss * scale, (loss, changes, rows)
+
+        (loss, changes, rows), gradients = differentiate(
+            scaled_loss, [values[index] for index in active]
+        )
+        floats = {i for i in changes if "float" in self.variables[i].dtype}
+        statistics = {i: changes[i] / self._replicas for i in sorted(floats)}
+        counters = {i: value for i, value in changes.items() if i not in floats}
+        return Share(loss, gradients, statistics), counters, rows
+
+    def update(
+        self, values: list[Tensor], whole: Share, counters: dict[int, Tensor]
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        """Returns how the step went, and the values after it."""
+        changes = {**whole.statistics, **counters}
+        return pure.run(
+            self.variables, values, lambda: self.updater.apply(whole.loss, whole.gradients, changes)
+        )
+
+    def validate(self, values: list[Tensor], batch: Batch) -> Rows:
+        inputs, _, weights = batch
+        outputs, penalty, _ = self._forward(values, inputs, training=False)
+        losses, details = self.objective.score(batch, outputs)
+        return Rows(details, losses + penalty, ops.cast(weights > 0, "float32"))
+
+    def batch_statistics(self, values: list[Tensor], inputs: Tensor) -> dict[int, Tensor]:
+        """Returns this replica's share of the batch's own BatchNorm means and variances."""
+        # From a running average of zero, one update leaves (1 - momentum) times the statistic.
+        momenta = self.momenta
+        zeroed = [ops.zeros_like(v) if i in momenta else v for i, v in enumerate(values)]
+        _, _, changes = self._forward(zeroed, inputs, training=True)
+        return {i: changes[i] / ((1 - m) * self._replicas) for i, m in momenta.items()}
+
+    def _forward(
+        self, values: list[Tensor], inputs: Tensor, training: bool
+    ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+        """Returns outputs, the regularisation penalty and what the layers assigned."""
+        mapping = list(zip(self.variables, values, strict=False))  # The model's come first.
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            before = [scope.get_current_value(variable) for variable, _ in mapping]
+            outputs, losses = self._model(inputs, training)
+            penalty = sum((ops.cast(loss, "float32") for loss in losses), 0.0)
+        after = [scope.get_current_value(variable) for variable, _ in mapping]
+        changes = {i: value for i, value in enumerate(after) if value is not before[i]}
+        return outputs, penalty, changes

@@ -1,0 +1,146 @@
+"""From a recipe, settings and the user's own code to one checked Config and a chosen backend."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kcv_train import paths
+from kcv_train import recipe as recipes
+from kcv_train.config import Config, changes, ignored, parse
+from kcv_train.errors import UsageError
+from kcv_train.models import weights_index
+from kcv_train.recipe import Recipe, Values
+from kcv_train.runs import origin
+from kcv_train.runtime import backend, cluster
+from kcv_train.training import progressive
+from kcv_train.utils import log
+
+if TYPE_CHECKING:
+    from kcv_train.training.assembly import Extras
+
+_DEMO_DATA = "demo-1"  # Change the number when the generated pictures change.
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`options` are the recipe's, and `code` holds the user's callbacks, loss and the like."""
+
+    origin: origin.Origin
+    recipe: Recipe
+    config: Config
+    options: Values
+    code: Values
+    among: cluster.Cluster | None
+    demonstrating: bool
+
+    def extras(self, callbacks: Sequence[Any] = (), hooks: Values | None = None) -> "Extras":
+        from kcv_train.training.assembly import Extras
+
+        lists = {name: _listed(self.code.get(name)) for name in ("callbacks", "metrics")}
+        lists["callbacks"] += callbacks
+        return Extras(**{**self.code, **lists, **(hooks or {})})
+
+    def carried_out_by(self, start: Callable[..., Any]) -> Any:
+        """Calls `start(config)`, within whatever the recipe does around it."""
+        config, around = self.config, self.recipe.around
+        if self.demonstrating:
+            config = _with_demo_data(config, self.recipe)
+        return around(config, self.options, start) if around else start(config)
+
+
+def settle(
+    config: Config | None, recipe: str | Recipe | None, settings: Values, code: Values
+) -> Request:
+    if config is not None and (recipe is not None or not isinstance(config, Config)):
+        raise UsageError(
+            "The first argument is a kcv_train.Config, and replaces `recipe`. Give other "
+            'settings by name: train(data="photos/", model_name="ResNet18").'
+        )
+    named = recipe if isinstance(recipe, Recipe | None) else recipes.find(recipe)
+    if isinstance(code["model"], str):  # Some scripts have a flag of this name.
+        flag = "model" if named and "model" in named.flags else "model_name"
+        settings, code = {**settings, flag: code["model"]}, {**code, "model": None}
+    model = code["model"]
+    chosen = named or (recipes.PLAIN if config else default_recipe(settings, model))
+    given, options = chosen.read(settings)
+    own_name = {} if model is None else {"model_name": "Custom"}
+    typed = [*given, *(changes(config) if config else ())]
+    adapted = chosen.adapt({**given, **own_name}, options) if chosen.adapt else {}
+    name, base = chosen.name, (config or chosen.config).replace(**adapted)
+    demonstrating = chosen.demonstration is not None and given.get("data", base.data) is None
+    if demonstrating:
+        name, given = "demo", {**(chosen.demonstration or {}), **given}
+    own_code = [key for key, value in code.items() if _listed(value)]
+    if own_code and not chosen.classifies:
+        raise UsageError(f"The {name} recipe takes no `{own_code[0]}`. Call train_task instead.")
+    asked = origin.Origin(name, _command(named, config, settings, own_code))
+    config = _merged(base, given)
+    _check(config, model, demonstrating)
+    ignored.mention_idle(config, [*typed, *own_code])
+    among = cluster.find(config, os.environ, backend.settle(config, training=True))
+    return Request(asked, chosen, config, options, code, among, demonstrating)
+
+
+def _merged(base: Config, given: Values) -> Config:
+    """Weights that name their own model replace the recipe's."""
+    config = base.replace(**given)
+    only_weights = "pretrained" in given and "model_name" not in given
+    if only_weights and weights_index.names_its_model(config.pretrained):
+        return config.replace(model_name=None, model_kwargs=given.get("model_kwargs", {}))
+    return config
+
+
+def _check(config: Config, model: Any, demonstrating: bool) -> None:
+    if config.model_name is model is None and not isinstance(config.pretrained, str):
+        raise UsageError("Name a model with `model_name`, such as --model_name ResNet50V2.")
+    if config.data is None and not demonstrating:
+        raise UsageError("Say what to train on with `data`, such as --data photos/.")
+    _require_something_to_keep(config, model)
+    progressive.stages(config)
+
+
+def default_recipe(settings: Mapping[str, Any], model: Any = None) -> Recipe:
+    """Fine-tuning, unless a model is named and no pretrained weights are asked for."""
+    chooses_model = model is not None or settings.get("model_name") is not None
+    pretrained = parse("pretrained", settings.get("pretrained", not chooses_model))
+    return recipes.PLAIN if chooses_model and not pretrained else recipes.find("finetune")
+
+
+def _command(
+    recipe: Recipe | None, config: Config | None, settings: Values, own_code: list[str]
+) -> str:
+    if config is None:
+        return origin.command(recipe.name if recipe else None, settings, own_code)
+    return origin.command(recipes.PLAIN.name, {**changes(config), **settings}, own_code)
+
+
+def _require_something_to_keep(config: Config, model: Any) -> None:
+    for name in ("freeze", "probe"):
+        if getattr(config, name) and not config.pretrained and model is None:
+            raise UsageError(
+                f"`{name}` would leave a random backbone untrained. Give --pretrained, or "
+                f"--{name}={'0' if name == 'freeze' else 'false'}."
+            )
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [] if items is None else [items]
+
+
+def data_flag(recipe: Recipe) -> str:
+    return next((flag for flag, name in recipe.flags.items() if name == "data"), "data")
+
+
+def _with_demo_data(config: Config, recipe: Recipe) -> Config:
+    from kcv_train.data import demo
+    from kcv_train.models import registry
+
+    model = registry.check_name(str(config.model_name))
+    log.info(
+        f"No --{data_flag(recipe)} was given, so this is a demonstration: {model} learns small "
+        "generated pictures, stored as ImageNet-format TFRecords. It is not an ImageNet model."
+    )
+    folder = str(paths.cache_dir() / _DEMO_DATA)
+    demo.write_demo_records(folder)
+    return config.replace(data=folder)

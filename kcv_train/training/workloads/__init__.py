@@ -1,0 +1,1 @@
+"""What the runner can train: a classifier, or any model on named losses."""

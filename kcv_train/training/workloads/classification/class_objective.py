@@ -1,0 +1,198 @@
+"""The loss and the metrics of a classifier."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from kcv_train.errors import UsageError
+from kcv_train.models.surgery import graph
+from kcv_train.training.engine.pure import Tensor
+from kcv_train.training.workloads.classification.mean_ap import MeanAveragePrecision
+
+#: (inputs, training) -> (outputs, the layers' own losses).
+Forward = Callable[[Any, bool], tuple[Any, list[Tensor]]]
+
+
+class Rows(NamedTuple):
+    """What metrics need to know of each example. `mask` is 0 for padding and unreadable images."""
+
+    details: dict[str, Tensor]
+    losses: Tensor
+    mask: Tensor
+
+
+class Scoring(abc.ABC):
+    """All that the step knows of a task."""
+
+    metrics: list[keras.metrics.Metric]
+    #: The log entry by which the best epoch is chosen, if one is.
+    headline = ""
+
+    @abc.abstractmethod
+    def tap(self, network: keras.Model) -> Forward:
+        """Returns the function that gives what `score` needs of the network."""
+
+    @abc.abstractmethod
+    def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns each example's loss, and the `details` of its row."""
+
+    @abc.abstractmethod
+    def measure(self, rows: Rows) -> dict[str, Tensor]:
+        """Adds a batch to the running metrics and returns them."""
+
+    def results(self) -> dict[str, Tensor]:
+        results = {}
+        for metric in self.metrics:
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        return results
+
+
+class Objective(Scoring):
+    """Scores logits against one-hot, mixed or multi-hot labels.
+
+    The user's own loss and metrics get the model's output, probabilities, unless they were made
+    with `from_logits=True`.
+
+    Args:
+        binary: Use binary cross-entropy although each image has one label.
+        features: Also put the classifier's input in the rows.
+        training_sizes: The sizes of training images, beside the network's own.
+    """
+
+    def __init__(
+        self,
+        classes: int,
+        multi_label: bool,
+        label_smoothing: float,
+        loss: Any = None,
+        metrics: Sequence[Any] = (),
+        *,
+        binary: bool = False,
+        features: bool = False,
+        training_sizes: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self._binary, self._features, self._training_sizes = binary, features, training_sizes
+        self._multi_label = multi_label
+        self._smoothing = label_smoothing
+        self._loss = None if loss is None else _resolve(keras.losses.get, loss, "loss")
+        self._mean_loss = keras.metrics.Mean(name="loss")
+        self._built_in: list[keras.metrics.Metric]
+        if multi_label:
+            self._built_in = [MeanAveragePrecision(classes)]
+            self._others = [keras.metrics.F1Score(average="macro", threshold=0.5, name="f1")]
+        else:
+            self._built_in = [
+                keras.metrics.CategoricalAccuracy(name="accuracy"),
+                keras.metrics.TopKCategoricalAccuracy(min(5, classes), name="top5_accuracy"),
+            ]
+            self._others = []
+        self._others += [_metric(m) for m in metrics if m not in ("accuracy", "acc")]
+        self.metrics = [self._mean_loss, *self._built_in, *self._others]
+        self.headline = f"val_{self._built_in[0].name}"
+        names = [metric.name for metric in self.metrics]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise UsageError(f"Two metrics are called {repeated.pop()!r}. Give yours another name.")
+        self._try_out(classes)
+
+    def tap(self, network: keras.Model) -> Forward:
+        def up_to_logits(model: keras.Model) -> keras.Model:
+            # The layer may be shared with a model of another size, so its node is looked up.
+            logits = model.get_layer("logits")
+            nodes = (node for level in model._nodes_by_depth.values() for node in level)
+            node = next(node for node in nodes if node.operation is logits)
+            outputs = {"logits": node.outputs[0]}
+            if self._features:
+                outputs["features"] = node.input_tensors[0]
+            return keras.Model(model.input, outputs)
+
+        own = up_to_logits(network)
+        sizes = [size for size in self._training_sizes if size != network.input.shape[1:3]]
+        others = {size: up_to_logits(graph.resized(network, size)) for size in sizes}
+
+        def forward(images: Tensor, training: bool) -> tuple[Any, list[Tensor]]:
+            model = others.get(tuple(images.shape[1:3]), own)
+            outputs = model(ops.cast(images, "float32"), training=training)
+            return {name: ops.cast(x, "float32") for name, x in outputs.items()}, model.losses
+
+        return forward
+
+    def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.losses(batch[1], outputs["logits"]), {"labels": batch[1], **outputs}
+
+    def losses(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Returns each example's loss."""
+        if self._loss is None and self._binary and not self._multi_label:
+            # Keras's own smoothing would move every label towards one half.
+            smoothed = labels * (1 - self._smoothing) + self._smoothing / labels.shape[-1]
+            return keras.losses.binary_crossentropy(smoothed, logits, from_logits=True)
+        if self._loss is None:
+            name = "binary_crossentropy" if self._multi_label else "categorical_crossentropy"
+            entropy = getattr(keras.losses, name)
+            return entropy(labels, logits, from_logits=True, label_smoothing=self._smoothing)
+        # Calling a Loss object itself would average over the batch, padding included.
+        function = self._loss.call if isinstance(self._loss, keras.losses.Loss) else self._loss
+        losses = function(labels, self._output_for(self._loss, logits))
+        if len(losses.shape) == 0:
+            raise UsageError("`loss` must return a value per example, not one for the batch.")
+        return ops.mean(ops.reshape(ops.cast(losses, "float32"), (ops.shape(labels)[0], -1)), -1)
+
+    def measure(self, rows: Rows) -> dict[str, Tensor]:
+        counted, labels = rows.mask > 0, rows.details["labels"]
+        logits = ops.where(ops.expand_dims(counted, -1), rows.details["logits"], 0.0)
+        labels = ops.cast(labels > 0.5, "float32") if self._multi_label else labels
+        self._mean_loss.update_state(ops.where(counted, rows.losses, 0.0), sample_weight=rows.mask)
+        for metric in self._built_in:
+            metric.update_state(labels, logits, sample_weight=rows.mask)
+        for metric in self._others:
+            metric.update_state(labels, self._output_for(metric, logits), sample_weight=rows.mask)
+        return self.results()
+
+    def _output_for(self, user: Any, logits: Tensor) -> Tensor:
+        settings = getattr(user, "_fn_kwargs", {})
+        if settings.get("from_logits") or any(
+            getattr(user, name, False) for name in ("from_logits", "_from_logits")
+        ):
+            return logits
+        activation = keras.activations.sigmoid if self._multi_label else keras.activations.softmax
+        return activation(logits)
+
+    def _try_out(self, classes: int) -> None:
+        """Fails early on a loss or metric that does not fit, and builds those that build late."""
+        labels = ops.convert_to_tensor(np.eye(classes + 1, classes, dtype="float32")[:3])
+        try:
+            losses, details = self.score((None, labels), {"logits": labels})
+            results = self.measure(Rows(details, losses, ops.ones(3)))
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"The loss or a metric fails on one-hot labels of {classes} classes "
+                f"({type(error).__name__}: {error}). Sparse ones do not fit, and a metric's "
+                "`update_state` must take `sample_weight`."
+            ) from error
+        if several := [name for name, value in results.items() if len(value.shape)]:
+            raise UsageError(f"The metric {several[0]!r} must give one number. Average it.")
+        for metric in self.metrics:
+            metric.reset_state()
+
+
+def _resolve(get: Any, identifier: Any, setting: str) -> Any:
+    try:
+        return get(identifier)
+    except (ValueError, TypeError):
+        raise UsageError(
+            f"`{setting}` takes a Keras object, its name or a function. Received: {identifier!r}."
+        ) from None
+
+
+def _metric(identifier: Any) -> keras.metrics.Metric:
+    metric = _resolve(keras.metrics.get, identifier, "metrics")
+    if isinstance(metric, keras.metrics.Metric):
+        return metric
+    name = getattr(metric, "__name__", "metric").strip("<>")
+    return keras.metrics.MeanMetricWrapper(metric, name=name)

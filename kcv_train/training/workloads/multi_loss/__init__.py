@@ -1,0 +1,1 @@
+"""Training the user's model on named losses and datasets."""
