@@ -2,14 +2,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEV ?= .venv-dev
+OLDER ?= .venv-older-keras
 
-.PHONY: demo test lint
+.PHONY: demo test test-older-keras lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python recipes/imagenet.py --model_name ResNet50V2
 
 test: $(DEV)/installed
-	$(DEV)/bin/python -m pytest --numprocesses 2 --dist loadfile
+	$(DEV)/bin/python -m pytest -m "not older_keras" --numprocesses 2 --dist loadfile
+
+# KerasCV and KerasHub do not import on the newest Keras.
+test-older-keras: $(OLDER)/installed
+	$(OLDER)/bin/python -m pytest -m older_keras --numprocesses 2 --dist loadfile
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .
@@ -17,8 +22,9 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 
 $(VENV)/installed: PACKAGE = .
-$(DEV)/installed: PACKAGE = .[dev,export,keras-cv,keras-hub]
-$(VENV)/installed $(DEV)/installed: setup.cfg
+$(DEV)/installed: PACKAGE = .[dev,export]
+$(OLDER)/installed: PACKAGE = .[dev,export,keras-cv,keras-hub]
+$(VENV)/installed $(DEV)/installed $(OLDER)/installed: setup.cfg
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Needs Python 3.11 or newer: make PYTHON=python3.11')"
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable "$(PACKAGE)"

@@ -33,12 +33,12 @@ def time_calls(owner: type, method: str, name: str) -> None:
 if __name__ == "__main__":
     settle_as_command()
     from kcv_train.training.callbacks.checkpointer import Checkpointer
-    from kcv_train.training.callbacks.epoch_files import Outputs
+    from kcv_train.training.callbacks.epoch_files import EpochFiles
     from kcv_train.training.fitting import Fitting
 
     time_calls(Fitting, "fit", "fit()")
     time_calls(Checkpointer, "save", "checkpoints")
-    time_calls(Outputs, "on_epoch_end", "saved models and metrics.csv")
+    time_calls(EpochFiles, "on_epoch_end", "saved models and metrics.csv")
     status = run(["train", *sys.argv[1:]])
     for name, seconds in SECONDS.items():
         print(f"{name}: {seconds:.1f} s, {seconds / SECONDS['fit()']:.2%}")

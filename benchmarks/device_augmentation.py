@@ -31,7 +31,7 @@ _CLASSES = 1000
 def steps(name: str, side: int, count: int) -> dict[str, Callable[[], Any]]:
     """Returns functions that each take an SGD step on one batch that is already on the device."""
     images = common.images((side, side))
-    model = keras.Model(images, resnet.architectures()[name].apply(images, _CLASSES))
+    model = keras.Model(images, resnet.FAMILY.architectures[name].apply(images, _CLASSES))
     optimizer = keras.optimizers.SGD(0.01, momentum=0.9)
     optimizer.build(model.trainable_variables)
     groups = (model.trainable_variables, model.non_trainable_variables, optimizer.variables)

@@ -20,7 +20,7 @@ import zipfile
 
 import h5py
 
-from kcv_train.paths import PARTIAL
+from kcv_train.utils.fs import PARTIAL
 
 TIMINGS = ("seconds", "images_per_second", "data_wait_seconds")
 _TINY_TRAIN = pathlib.Path(__file__).with_name("tiny_train.py")

@@ -15,7 +15,7 @@ _BATCH = 10
 def agreement(data: pathlib.Path, timm_name: str, batches: int = -1) -> tuple[int, int]:
     """Returns on how many images the two agree, and how many were tried."""
     from kcv_train import Config
-    from kcv_train.config import FRAMING
+    from kcv_train.config import PREPROCESSING
     from kcv_train.data.pipeline.batches import Pipeline
     from kcv_train.data.splits.opening import find_splits
     from kcv_train.models import creation
@@ -23,7 +23,9 @@ def agreement(data: pathlib.Path, timm_name: str, batches: int = -1) -> tuple[in
     with open(data / "reference" / "timm_top1.csv", newline="") as file:
         reference = {row["file_name"]: int(row[timm_name]) for row in csv.DictReader(file)}
     model, note = creation.from_hub(f"hf://timm/{timm_name}")
-    config = Config(data=str(data / "imagenet_sample"), **{name: note[name] for name in FRAMING})
+    config = Config(
+        data=str(data / "imagenet_sample"), **{name: note[name] for name in PREPROCESSING}
+    )
     (split,) = find_splits(config).values()
     ours = []
     for images, _, _ in Pipeline(split, config, _BATCH).evaluation().take(batches):

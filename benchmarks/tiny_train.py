@@ -26,14 +26,13 @@ def _tiny(
 
 
 def add_tiny_model() -> Any:
-    """Returns the function that listed the models before."""
+    """Returns its family."""
     from kcv_train.models import registry
-    from kcv_train.models.architectures import common
+    from kcv_train.models.family import Architecture, Family
 
-    stock = registry._architectures
-    tiny = common.Architecture(_tiny, ("dropout", "batch_norm", "width"))
-    registry._architectures = lambda: {**stock(), "Tiny": tiny}
-    return stock
+    family = Family("For tests", {"Tiny": Architecture(_tiny, ("dropout", "batch_norm", "width"))})
+    registry.FAMILIES.append(family)
+    return family
 
 
 if __name__ == "__main__":

@@ -4,20 +4,20 @@ Importing this package loads neither Keras nor TensorFlow, so the backend can st
 """
 
 import importlib
+import os as _os
 from typing import TYPE_CHECKING, Any
 
-from kcv_train._compat import import_hook as _registration
+from kcv_train._compat import import_hook as _import_hook
 
 if TYPE_CHECKING:
     from kcv_train import data, layers, schedules
-    from kcv_train.api import find_learning_rate, train
+    from kcv_train.api import find_learning_rate, train, train_task
     from kcv_train.config import Config
     from kcv_train.errors import RunError, UsageError
     from kcv_train.exporting.exporter import export
     from kcv_train.inference.evaluation import evaluate
     from kcv_train.inference.prediction import predict
     from kcv_train.reporting.reporter import report
-    from kcv_train.tasks.api import train_task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,14 +42,24 @@ _HOMES = {
     "UsageError": "errors",
     "train": "api",
     "find_learning_rate": "api",
-    "train_task": "tasks.api",
+    "train_task": "api",
     "evaluate": "inference.evaluation",
     "predict": "inference.prediction",
     "export": "exporting.exporter",
     "report": "reporting.reporter",
 }
 
-_registration.register_with_keras()
+# Release 0.1.0 told users to copy a recipe, which imports a few modules by their paths of then.
+__path__.append(_os.path.join(__path__[0], "_moved"))
+
+
+def _register_with_keras() -> None:
+    """Lets `keras.saving.load_model` open our files, whichever package was imported first."""
+    for name in ("models.architectures.vit_layers", "layers", "schedules"):
+        importlib.import_module(f"kcv_train.{name}")
+
+
+_import_hook.after_import("keras", _register_with_keras)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,16 +1,29 @@
-"""`train` and `find_learning_rate`: each settles what is asked, then loads and calls its runner."""
+"""The public functions that train. Each checks its arguments before it loads a backend."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from kcv_train.config import Config
-from kcv_train.errors import UsageError
+from kcv_train.config import SETTINGS, Config, Group, ignored, names_in
+from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.recipe import Recipe
+from kcv_train.runs.origin import Origin
+from kcv_train.runtime import backend, cluster
 from kcv_train.training import request as requests
+from kcv_train.training.plan import Phases
+from kcv_train.training.workloads.multi_loss.task import Measure, Task, named
+from kcv_train.utils import log
 
 if TYPE_CHECKING:
     from kcv_train.training.result import Run
-    from kcv_train.training.tools.lr_finder import RateTest
+    from kcv_train.training.tools.lr_finder import LearningRateSearch
+
+
+#: The settings that mean something without images and classes.
+_TASK_SETTINGS = names_in(Group.OPTIMIZER, Group.HARDWARE, Group.RUN)
 
 
 def train(
@@ -48,16 +61,23 @@ def train(
         RunError: The run cannot go on: the disk is full, say, or the model has diverged.
     """
     code = dict(callbacks=callbacks, metrics=metrics, loss=loss, augment=augment, model=model)
-    request = requests.settle(config, recipe, settings, code)
+    request = requests.resolve(config, recipe, settings, code)
 
-    def start(config: Config, more: Sequence[Any] = (), **hooks: Any) -> "Run":
+    def start(config: Config, more_callbacks: Sequence[Any] = (), **hooks: Any) -> "Run":
         from kcv_train.training import runner
+        from kcv_train.training.workloads.classification import classifier_workload
 
-        return runner.run(request.origin, config, request.extras(more, hooks), request.among)
+        code = dataclasses.replace(
+            request.code, callbacks=[*request.code.callbacks, *more_callbacks]
+        )
+        workload = functools.partial(classifier_workload.ClassifierWorkload, code)
+        return runner.run(request.origin, config, request.cluster, workload, **hooks)
 
-    run = request.carried_out_by(start)
+    with request.prepared() as config:
+        around = request.recipe.around
+        run = around(config, request.options, start) if around else start(config)
     if request.demonstrating:
-        print(
+        log.result(
             "That was a demonstration on generated pictures. To train on real data:\n"
             f"  kcv-train train --recipe {request.recipe.name} "
             f"--model_name {request.config.model_name} "
@@ -74,7 +94,7 @@ def find_learning_rate(
     augment: Callable[..., Any] | None = None,
     model: Any = None,
     **settings: Any,
-) -> "RateTest":
+) -> "LearningRateSearch":
     """Trains as `train` would for up to 100 updates, at a rising rate, and suggests a rate.
 
     It takes `train`'s arguments and touches no run. Your own `model` keeps its weights.
@@ -82,28 +102,96 @@ def find_learning_rate(
     Returns:
         The `suggestion` for `initial_learning_rate`, the `rates` and `losses`, and the `plot`.
     """
-    request = requests.settle(
+    request = requests.resolve(
         config, recipe, settings, dict(loss=loss, augment=augment, model=model)
     )
     if not request.recipe.classifies or request.config.dry_run:
         what = "--dry_run" if request.config.dry_run else f"the {request.recipe.name} recipe"
         raise UsageError(f"The learning-rate test does not go with {what}. Leave one out.")
-    if request.config.probe and request.config.epochs == 1:
+    if not Phases.of(request.config).gradient_epochs:
         raise UsageError(
             "This run's only epoch is the probe's, which has no learning rate. Give --epochs 2 or "
             "more."
         )
+    from kcv_train.training.tools import lr_finder
 
-    class Found(Exception):
-        """Skips what a recipe does with a finished run."""
+    with request.prepared() as config:
+        return lr_finder.run(request.origin, config, request.cluster, request.code)
 
-    def start(config: Config, *_: Any, **__: Any) -> NoReturn:
-        from kcv_train.training.tools import lr_finder
 
-        raise Found(lr_finder.run(request.origin, config, request.extras(), request.among))
+def train_task(
+    *,
+    model: Callable[[], Any],
+    losses: Any,
+    data: Any,
+    steps: int,
+    metrics: Any = None,
+    evaluation: Mapping[str, Any] | None = None,
+    steps_per_epoch: int = 1000,
+    learning_rate: Any = 1e-3,
+    summaries: Measure | None = None,
+    callbacks: Sequence[Any] = (),
+    name: str = "task",
+    **settings: Any,
+) -> "Run":
+    """Trains any model on named losses, or resumes the run that an earlier, identical call began.
 
-    try:
-        request.carried_out_by(start)
-    except Found as found:
-        return found.args[0]
-    raise AssertionError("The recipe never trained.")
+    Args:
+        model: Returns a Keras model. It is called on each batch, or on those entries of it that
+            its inputs are named after.
+        losses: Name -> `loss(batch, outputs)`, or a pair of that and its weight: a number or a
+            function of the step. Or a function that returns this dictionary.
+        data: A `tf.data.Dataset` of dictionaries, batched over all devices; it is repeated. Or a
+            function of a step that returns the endless batches from that step on.
+        steps: Batches to train on.
+        metrics: Name -> `metric(batch, outputs)`, or a function that returns this dictionary.
+        evaluation: Name -> a finite dataset like `data`. Each is scored after every epoch.
+        steps_per_epoch: Steps between evaluations.
+        learning_rate: A number or a Keras schedule. It is never scaled.
+        summaries: `summaries(batch, outputs)` returns name -> a scalar, a batch of pictures or
+            values for a histogram, for TensorBoard.
+        callbacks: Keras callbacks, as for `train`.
+        name: Names the run folders: runs/NAME, NAME2, ...
+        **settings: `Config`'s settings for the optimizer (Adam by default), the hardware and the
+            run's files.
+
+    Returns:
+        The run, whose `model` is the final one. Its folder also holds `saved_model/`.
+    """
+    named({name: None}, "name")
+    shown = "".join(f"{k}={v!r}, " for k, v in {"name": name, "steps": steps, **settings}.items())
+    origin = Origin(name, f"kcv_train.train_task({shown}...)")
+    task = Task(
+        model=model,
+        losses=losses,
+        metrics=metrics,
+        data=data,
+        steps=steps,
+        steps_per_epoch=steps_per_epoch,
+        evaluation=evaluation or {},
+        learning_rate=learning_rate,
+        summaries=summaries,
+    )
+    return run_task(origin, task, settings, callbacks)
+
+
+def run_task(
+    origin: Origin, task: Task, given: Mapping[str, Any], callbacks: Sequence[Any] = ()
+) -> "Run":
+    """`train_task` for a recipe, which has a command of its own. `given` are the settings."""
+    task = task.checked()
+    for key in given.keys() - set(_TASK_SETTINGS):
+        hint = " It is for classifiers." if key in SETTINGS else did_you_mean(key, _TASK_SETTINGS)
+        raise UsageError(f"A multi-loss task has no setting `{key}`.{hint}")
+    config = Config(
+        optimizer="adam",
+        histograms=True,
+        learning_rate_schedule="Constant",
+        epochs=math.ceil(task.steps / task.steps_per_epoch),
+    ).replace(**given)
+    ignored.warn(config, given)
+    hosts = cluster.find(config, os.environ, backend.select(config))
+    from kcv_train.training import runner
+    from kcv_train.training.workloads.multi_loss.task_workload import TaskWorkload
+
+    return runner.run(origin, config, hosts, functools.partial(TaskWorkload, task, list(callbacks)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 
 NOT_FINITE = "The model's outputs are not finite numbers. Its training has diverged."
@@ -35,11 +36,25 @@ def advising_on_memory(advice: str) -> Iterator[None]:
         raise
 
 
+def first_sentence(error: BaseException) -> str:
+    """Returns the part that matters of a library's long message, without a full stop."""
+    lines = [line for line in re.sub(r"\x1b\[\d+m", "", str(error)).splitlines() if line.strip()]
+    line = next((x for x in lines if not x.startswith("Exception encountered")), repr(error))
+    return re.split(r"[;.]? (Received|Full object config)", line)[0].strip().rstrip(".")[:400]
+
+
+def root_cause(error: BaseException) -> BaseException:
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    return error
+
+
 def reason(error: Exception) -> str:
-    """Returns the gist of an error, without a full stop."""
+    """Returns `first_sentence`, after the error's type unless it is one of ours."""
+    if isinstance(error, UsageError):
+        return first_sentence(error)
     cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-    line = str(cause).strip().partition("\n")[0].rstrip(".")[:400]
-    return line if isinstance(cause, UsageError) else f"{type(cause).__name__}: {line}"
+    return f"{type(cause).__name__}: {first_sentence(cause)}"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -47,3 +62,10 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=3)
     return f" Did you mean {' or '.join(by_lower[name] for name in close)}?" if close else ""
+
+
+def require_version(found: int, known: int, what: str) -> None:
+    if found > known:
+        raise UsageError(
+            f"{what} has format version {found}; this kcv_train reads up to {known}. Upgrade it."
+        )

@@ -58,8 +58,6 @@ class _Augmentation(keras.Layer):
     would pass a default of True on to the layers that follow.
     """
 
-    _always_float32 = True  # A run that sets a model's precision passes over such layers.
-
     def __init__(self, seed: int | None, settings: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", "autocast": False, **kwargs})
         if self.compute_dtype != "float32":

@@ -1,5 +1,6 @@
 """A recipe: named defaults for a run, and the flags of the script that it replaces."""
 
+import contextlib
 import dataclasses
 import importlib
 import importlib.util
@@ -51,9 +52,12 @@ class Recipe:
             Without them, giving no data is an error.
         adapt: `adapt(given settings, options)` returns defaults that depend on those, on the
             environment or on the machine. Given settings win over them. No backend is loaded yet.
+        prepare: `prepare(config, options)` is a context manager that gives the config to use, and
+            holds its data ready. The backend is loaded by then.
         classifies: False if `around` trains something else, without calling `train`.
         around: `around(config, options, train)` calls `train(config, callbacks)`, returns its
-            run, and does what the script did before and after training.
+            run, and does what the script did before and after training. `train` also takes
+            `runner.run`'s `naming` and `show_epoch`. The learning-rate finder does not call it.
     """
 
     name: str
@@ -65,6 +69,9 @@ class Recipe:
     classifies: bool = True
     around: Callable[[Config, Values, Callable[..., Any]], Any] | None = None
     sift: Callable[[Values], Values] | None = None
+    prepare: Callable[[Config, Values], contextlib.AbstractContextManager[Config]] = (
+        lambda config, options: contextlib.nullcontext(config)
+    )
 
     @property
     def spellings(self) -> dict[str, str | Option]:

@@ -119,6 +119,7 @@ RECIPE = Recipe(
     },
     sift=yolov5_flags.one_folder,
     adapt=yolov5_flags.adapt,
+    prepare=yolov5_flags.prepare,
     around=yolov5_flags.around,
 )
 

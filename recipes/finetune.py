@@ -14,7 +14,7 @@ import re
 from kcv_train import recipe
 from kcv_train.cli.main import main
 from kcv_train.config import Config
-from kcv_train.models import weights_hint
+from kcv_train.models import locate
 from kcv_train.recipe import Recipe, Values
 from kcv_train.runtime import machine
 
@@ -26,7 +26,7 @@ def adapt(given: Values, options: Values) -> Values:
     if not weights:
         return {**dataclasses.asdict(recipe.PLAIN.config), "model_name": "ResNet18"}
     model = given.get("model_name") or (BACKBONE if weights is True else None)
-    described = (model or weights_hint.of(weights)).lower()
+    described = (model or locate.model_hint(weights) or "").lower()
     hidden = given.get("gpus") == "cpu" or given.get("virtual_devices")
     defaults = {"model_name": model, "image_size": 224, "epochs": 10, "freeze": 0.0}
     if hidden or not machine.usable_accelerator():

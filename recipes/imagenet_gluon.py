@@ -124,6 +124,7 @@ RECIPE = Recipe(
     },
     sift=gluoncv.one_source,
     implied={"warmup_steps_percentage": {"warmup_epochs": None}},
+    adapt=gluoncv.adapt,
     around=gluoncv.around,
 )
 

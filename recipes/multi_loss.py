@@ -9,11 +9,11 @@ Note:      To train your own task, copy this file or call kcv_train.train_task.
 
 from typing import Any
 
+from kcv_train.api import run_task
 from kcv_train.cli.main import main
 from kcv_train.config import Config, changes, parsers
 from kcv_train.recipe import Option, Recipe, Values
 from kcv_train.runs import origin
-from kcv_train.tasks.api import start
 from kcv_train.training.workloads.multi_loss.task import Task
 
 SIDE, DISCS = 32, 3
@@ -102,7 +102,7 @@ def run(config: Config, options: Values, _: Any) -> Any:
     )
     asked = origin.Origin(RECIPE.name, origin.command(RECIPE.name, {**options, **settings}, []))
     given = {"optimizer": config.optimizer, "histograms": config.histograms, **settings}
-    return start(asked, task, given)
+    return run_task(asked, task, given)
 
 
 RECIPE = Recipe(

@@ -63,6 +63,7 @@ RECIPE = Recipe(
         **container.OPTIONS,
     },
     adapt=container.defaults,
+    prepare=training_job.prepare,
     around=training_job.around,
 )
 

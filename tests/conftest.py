@@ -16,9 +16,16 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The tests already run side
 gc.set_threshold(100_000)  # As the command does.
 
 
-def pytest_collection_modifyitems(items):
-    """Whole runs go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: not {"training", "runtime"} & set(item.path.parts[-3:]))
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if {"keras_cv", "keras_hub"} & set(item.fixturenames):
+            item.add_marker("older_keras")
+    if os.environ["KERAS_BACKEND"] != "jax":
+        items[:] = [item for item in items if not item.get_closest_marker("on_jax")]
+    # Whole runs go first, so that no worker is left alone with them at the end.
+    slow = {"training", "runtime", "test_on_jax.py"}
+    items.sort(key=lambda item: slow.isdisjoint(item.path.parts[-3:]))
 
 
 def pytest_runtest_setup(item):
@@ -89,3 +96,12 @@ def settings(records, tiny_model):
 def train(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return lambda **changes: kcv_train.train(**{**settings, **changes})
+
+
+@pytest.fixture(scope="session")
+def keras_hub():
+    try:
+        import keras_hub
+    except ImportError:
+        missing("needs the keras-hub extra")
+    return keras_hub

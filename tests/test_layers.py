@@ -13,8 +13,6 @@ import tensorflow as tf
 from kcv_train import UsageError, layers
 from kcv_train.augment import device
 
-pytestmark = pytest.mark.core
-
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(0, 256, (8, 12, 16, 3), np.uint8)
 LABELS = np.eye(8, dtype="float32")

@@ -1,37 +1,42 @@
 """Which way imports go, which names are public, and what the command loads before it has to."""
 
 import ast
-import os
+import collections
+import configparser
+import graphlib
 import re
 import runpy
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from support import CHECKOUT
 
-pytestmark = pytest.mark.core
-
 PACKAGE = CHECKOUT / "kcv_train"
 
-#: Modules of `training` about devices and storage, which inference and the report need too.
-PLATFORM = {f"training.{name}" for name in ("backend", "devices", "hardware", "storage")}
 #: A part imports only itself and parts in the rows below its own.
 ORDER = (
-    "recipes __main__ __init__",
+    "recipes __main__ __init__ _moved",
     "cli",
-    "api scripts sagemaker tasks",
-    "request",
+    "integrations",
+    "api",
     "training",
     "exporting reporting",
     "inference",
-    "data models layers platform",
-    "augment schedules model_files notices recipe",
+    "data models",
+    "layers runs runtime",
+    "augment recipe schedules",
     "config",
-    "fields file_formats log",
-    "errors machine origin paths wording",
+    "utils _compat",
+    "errors",
 )
 ROW = {part: row for row, parts in enumerate(ORDER) for part in parts.split()}
+MODULES = {
+    ".".join(path.relative_to(base).with_suffix("").parts): path
+    for folder, base in ((PACKAGE, PACKAGE), (CHECKOUT / "recipes", CHECKOUT))
+    for path in folder.rglob("*.py")
+}
 
 PUBLIC = {
     "__init__.py": "Config RunError UsageError data evaluate export find_learning_rate layers "
@@ -43,30 +48,60 @@ PUBLIC = {
 }
 
 
-def part_of(names):
-    return "platform" if ".".join(names[:2]) in PLATFORM else names[0]
-
-
-def imported_by(path):
-    """Yields what a file imports from the package, also inside functions or only for its types."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
+def imported_by(module):
+    """Yields the modules of ours that one imports, also inside functions or only for types."""
+    for node in ast.walk(ast.parse(MODULES[module].read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            assert not getattr(node, "level", 0), f"{module} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = (prefix + alias.name for alias in node.names)
-            yield from (name for name in names if name.startswith("kcv_train."))
+            for name in (prefix + alias.name for alias in node.names):
+                if name.startswith("kcv_train."):
+                    name = name.removeprefix("kcv_train.")
+                    parent = name.rpartition(".")[0]
+                    options = (name, f"{name}.__init__", parent, f"{parent}.__init__", "__init__")
+                    yield next(option for option in options if option in MODULES)
 
 
 def test_imports_go_one_way():
     wrong = []
-    for folder, base in ((PACKAGE, PACKAGE), (CHECKOUT / "recipes", CHECKOUT)):
-        for path in folder.rglob("*.py"):
-            own = part_of(path.relative_to(base).with_suffix("").parts)
-            assert own in ROW, f"Give {own} a place in ORDER."
-            for name in imported_by(path):
-                other = part_of(name.split(".")[1:])
-                if other != own and ROW.get(other, 0) <= ROW[own]:
-                    wrong.append(f"{path.relative_to(CHECKOUT)} imports {name}")
+    for module in MODULES:
+        for imported in imported_by(module):
+            own, other = module.split(".")[0], imported.split(".")[0]
+            if other != own and ROW[other] <= ROW[own]:
+                wrong.append(f"{module} imports {imported}")
+    assert not wrong
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({module: set(imported_by(module)) for module in MODULES}).prepare()
+
+
+def test_no_two_modules_have_one_name():
+    ours = [path for path in PACKAGE.rglob("[!_]*.py") if "_moved" not in path.parts]
+    assert [name for name, n in collections.Counter(p.name for p in ours).items() if n > 1] == []
+
+
+def test_the_wheel_gets_every_package():
+    setup = configparser.ConfigParser()
+    setup.read(CHECKOUT / "setup.cfg")
+    folders = {f"kcv_train.{module}".rpartition(".")[0] for module in MODULES}
+    assert set(setup["options"]["packages"].split()) == folders
+
+
+def test_only_compat_uses_private_names_of_other_libraries():
+    """Elsewhere, a private attribute is one that the same file defines."""
+    wrong = []
+    for module, path in MODULES.items():
+        if module.startswith("_compat."):
+            continue
+        text = path.read_text()
+        own = set(re.findall(r"(?:self\.|def |^ +)(_\w+)", text, re.MULTILINE))
+        used = re.findall(r"\.(_[a-z]\w*)|attr\([^,]+, .(_[a-z]\w*)", text)
+        names = (
+            {by_dot or by_name for by_dot, by_name in used} - own - {"_compat", "_replace", "_exit"}
+        )
+        inner = re.findall(r"(?:from|import) (keras\.src|tensorflow\.\w+|tensorboard\.\w+)", text)
+        wrong += [f"{module}: {name}" for name in (*names, *inner)]
     assert not wrong
 
 
@@ -108,20 +143,9 @@ def test_links_in_the_manual_lead_somewhere():
             assert anchor in anchors, (page.name, path, anchor)
 
 
-def test_loading_the_backend_for_a_call_prints_nothing():
-    code = """
-from kcv_train import Config
-from kcv_train.training import backend
-backend.settle(Config())
-import keras
-keras.ops.ones(1)
-"""
-    unset = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
-    done = subprocess.run([sys.executable, "-c", code], env=unset, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 def test_the_source_in_a_clone_finds_its_recipes():
     code = "from kcv_train import recipe; print(*recipe.names())"
-    done = subprocess.run([sys.executable, "-S", "-c", code], cwd=CHECKOUT, capture_output=True)
+    packages = {"PYTHONPATH": sysconfig.get_path("purelib")}  # Without the editable install's hook.
+    command = [sys.executable, "-S", "-c", code]
+    done = subprocess.run(command, cwd=CHECKOUT, env=packages, capture_output=True)
     assert b"finetune" in done.stdout.split(), done.stderr

@@ -12,8 +12,6 @@ import tensorflow as tf
 from kcv_train import schedules
 from kcv_train.errors import UsageError
 
-pytestmark = pytest.mark.core
-
 STEPS = range(60)
 
 
@@ -149,10 +147,11 @@ class WithoutTensorFlow:  # Keras itself imports it whenever it can.
 
 sys.meta_path.insert(0, WithoutTensorFlow())
 import jax, keras, numpy as np
-from kcv_train import models, schedules
+from kcv_train.models import registry
+from kcv_train import schedules
 made = [eval(expression, vars(schedules)) for expression in json.loads(sys.argv[1])]
 rates = jax.jit(lambda step: [schedule(step) for schedule in made])
-model = models.build("ResNet18", 3, (32, 32), {})
+model = registry.build("ResNet18", 3, (32, 32), {})
 print(json.dumps({
     "backend": keras.backend.backend(),
     "tensorflow": "tensorflow" in sys.modules,

@@ -78,7 +78,7 @@ def bare_fit(
 def settle_as_command() -> None:
     """Gives this process the kernels that the command gets. Call it before Keras is imported."""
     backend.owns_process = True
-    backend.settle(kcv_train.Config(), training=True)
+    backend.select(kcv_train.Config(), training=True)
 
 
 def _ticking(tick: Tick, batch_size: int) -> Any:

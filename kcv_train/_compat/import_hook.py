@@ -1,42 +1,48 @@
-"""Makes our layers and schedules known to Keras as soon as something else imports it."""
+"""Runs code once another package has been imported, which Python has no public API for."""
 
-import importlib
 import importlib.abc
 import importlib.machinery
+import importlib.util
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-_MODULES = ("kcv_train.models.architectures.vit_layers", "kcv_train.layers", "kcv_train.schedules")
 
-
-def _register() -> None:
-    for name in _MODULES:
-        importlib.import_module(name)
-
-
-def register_with_keras() -> None:
-    """Lets `keras.saving.load_model` open our files, whichever package was imported first."""
-    if "keras" in sys.modules:
-        _register()
+def after_import(package: str, action: Callable[[], None]) -> None:
+    """Calls `action` now if the package is imported, or else as soon as it is."""
+    if package in sys.modules:
+        action()
     else:
-        sys.meta_path.insert(0, _AfterKeras())
+        sys.meta_path.insert(0, _Hook(package, action))
 
 
-class _AfterKeras(importlib.abc.MetaPathFinder):
+class _Hook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Stands in for the package's loader during one import, and leaves no trace of that."""
+
+    def __init__(self, package: str, action: Callable[[], None]) -> None:
+        self._package, self._action = package, action
+        self._loader: Any = None
+
     def find_spec(
         self, name: str, path: Any = None, target: Any = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name != "keras":
+        if name != self._package or self not in sys.meta_path:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        if spec and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            spec.loader = _Loader(spec.loader.name, spec.loader.path)
+        if spec and spec.loader:
+            self._loader, spec.loader = spec.loader, self
         return spec
 
+    def __getattr__(self, name: str) -> Any:
+        """For those who only look the package up, and then ask its loader for its files."""
+        return getattr(self._loader, name)
 
-class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _register()
+        assert module.__spec__
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+        self._action()

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
+from kcv_train._compat import tensorflow_internals
 from kcv_train.augment.draws import SUBPIXEL_BITS
 
 kernel = functools.partial(tf.function, jit_compile=True, autograph=False)
@@ -45,7 +45,7 @@ def channels(pixels: tf.Tensor, dtype: tf.DType = tf.float32) -> list[tf.Tensor]
 
 def computed(*tensors: tf.Tensor) -> list[tf.Tensor]:
     """Makes XLA store values that it would otherwise work out again for each use."""
-    return xla.optimization_barrier(*tensors)
+    return tensorflow_internals.optimization_barrier(*tensors)
 
 
 def reduced(reduce: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:

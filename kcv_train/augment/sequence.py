@@ -116,7 +116,9 @@ def _edited(
 
 def divided(drawn: Drawn, deferred: bool) -> tuple[Drawn, Drawn, Drawn]:
     """Returns the draws for each image as it is decoded, for the batch, and for the device."""
-    first = _only(drawn, "crop", *("turns", "flip", "seed") * ("seed" in drawn))
+    first = (
+        _only(drawn, "crop", "turns", "flip", "seed") if "seed" in drawn else _only(drawn, "crop")
+    )
     movable = ("flip", "ops", "erased") if drawn.keys().isdisjoint(_HOST_ONLY) else ("erased",)
     last = _only(drawn, *movable) if deferred else {}
     return first, _only(drawn, *(drawn.keys() - first.keys() - last.keys())), last

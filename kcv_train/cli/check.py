@@ -4,12 +4,10 @@ import json
 from typing import Any
 
 from kcv_train.cli.command import Command
-from kcv_train.cli.flags import Flag, of_setting
+from kcv_train.cli.flags import Flag, of_settings
 from kcv_train.cli.output import write
-from kcv_train.config import Config
+from kcv_train.config import Config, Group, names_in
 from kcv_train.runtime import backend
-
-_READING = ("validation_data", "data_format", "train_split", "label_base", "class_names")
 
 
 def _run(given: dict[str, Any], path: str) -> int:
@@ -23,16 +21,12 @@ def _run(given: dict[str, Any], path: str) -> int:
     return 0 if findings.ok else 1
 
 
-def _settings(*names: str) -> dict[str, Flag]:
-    return {name: of_setting(name, Config()) for name in names}
-
-
 COMMAND = Command(
     "check PATH",
     "Show what is wrong with a dataset. Exits 0 when training can go ahead.",
     {
         "json": Flag("Print one JSON object.", False, boolean=True),
-        **_settings(*_READING, "max_damaged_fraction", "validation_fraction"),
+        **of_settings(names_in(Group.SPLITS, Group.READING)),
     },
     _run,
 )

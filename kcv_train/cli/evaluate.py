@@ -5,8 +5,8 @@ from typing import Any
 
 from kcv_train.cli import output
 from kcv_train.cli.command import Command
-from kcv_train.cli.flags import Flag, of_setting
-from kcv_train.config import Config
+from kcv_train.cli.flags import Flag, of_setting, of_settings
+from kcv_train.config import Config, Group, names_in
 from kcv_train.inference import options
 
 _OWN = "; the model's own if not given."
@@ -40,11 +40,8 @@ COMMAND = Command(
         "flip": Flag("Average over each image and its mirror image.", False, boolean=True),
         "per_class": Flag("List every class, however many there are.", False, boolean=True),
         "json": Flag("Print one JSON object.", False, boolean=True),
+        **of_settings(names_in(Group.READING)),
         **SHARED_FLAGS,
-        **{
-            name: of_setting(name, Config())
-            for name in ("data_format", "label_base", "max_damaged_fraction")
-        },
     },
     _run,
 )

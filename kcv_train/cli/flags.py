@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -25,6 +25,10 @@ class Flag:
 def of_setting(name: str, defaults: Config) -> Flag:
     about = SETTINGS[name].metadata
     return _of_kind(about["kind"], about["help"], getattr(defaults, name))
+
+
+def of_settings(names: Iterable[str]) -> dict[str, Flag]:
+    return {name: of_setting(name, Config()) for name in names}
 
 
 def of_recipe(recipe: Recipe) -> dict[str, Flag]:
@@ -122,6 +126,7 @@ def help_text(known: Mapping[str, Flag]) -> str:
     for name, flag in known.items():
         default = "" if flag.default in (None, ()) else f"  (default: {shown(flag.default)})"
         negatable = (flag.boolean and not name.startswith("no")) or flag.bare == "true"
-        lines += [f"  {'-' if len(name) == 1 else '--'}{'[no]' * negatable}{name}{default}"]
+        dashes = "-" if len(name) == 1 else "--"
+        lines.append(f"  {dashes}{'[no]' if negatable else ''}{name}{default}")
         lines += textwrap.wrap(flag.help, 88, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

@@ -1,5 +1,7 @@
 """Picks the command, and turns errors into a message and an exit status."""
 
+import contextlib
+import dataclasses
 import gc
 import importlib
 import itertools
@@ -54,7 +56,7 @@ def run(
     try:
         return _dispatch(["train", *arguments] if recipe else list(arguments), recipe)
     except (UsageError, RunError) as error:
-        log.info(f"Error: {error}")
+        log.error(str(error))
         on_failure(error)
         return 2 if isinstance(error, UsageError) else 1
     except BrokenPipeError:  # Whoever read the results, such as `head`, has seen enough.
@@ -95,12 +97,15 @@ def _dispatch(arguments: list[str], recipe: Recipe | None) -> int:
     if len(paths) > len(wanted) and not (wanted and wanted[-1].endswith("...")):
         problem = f"Unexpected argument {paths[len(wanted)]!r}"
         raise UsageError(f"{problem}. Usage: kcv-train {chosen.usage}")
-    return chosen.run(given, *paths)
+    with log.quiet() if given.pop("quiet", False) else contextlib.nullcontext():
+        return chosen.run(given, *paths)
 
 
 def command(name: str, recipe: Recipe | None = None) -> Command:
     module = importlib.import_module(f"kcv_train.cli.{name}")
-    return module.command(recipe) if name == "train" else module.COMMAND
+    found = module.command(recipe) if name == "train" else module.COMMAND
+    quiet = flags.Flag("Print only results, warnings and errors.", False, boolean=True)
+    return dataclasses.replace(found, flags={**found.flags, "quiet": quiet})
 
 
 def _recipe_flag(arguments: list[str]) -> str | None:

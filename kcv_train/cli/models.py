@@ -9,10 +9,10 @@ from kcv_train.runtime import backend
 
 
 def _run(given: dict[str, Any]) -> int:
-    backend.settle(Config())
-    from kcv_train.models import listing
+    backend.select(Config())
+    from kcv_train.models import registry
 
-    output.write([listing.text()])
+    output.write([registry.listing()])
     return 0
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from kcv_train.errors import RunError, UsageError
-from kcv_train.paths import is_remote
+from kcv_train.utils.fs import is_remote
 
 _BY_SUFFIX = {".csv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json"}
 _OUR_STARTS = (b"path,label,probability", b'{"path": ', b"Image  ")

@@ -3,13 +3,11 @@
 from typing import Any
 
 from kcv_train.cli.command import Command
-from kcv_train.cli.flags import Flag, of_setting
+from kcv_train.cli.flags import Flag, of_settings
 from kcv_train.cli.output import write
-from kcv_train.config import Config, parsers
+from kcv_train.config import Config, Group, names_in, parsers
 from kcv_train.errors import UsageError
 from kcv_train.runtime import backend
-
-_READING = ("validation_data", "data_format", "train_split", "label_base", "class_names")
 
 
 def _run(given: dict[str, Any], path: str) -> int:
@@ -31,10 +29,10 @@ def _run(given: dict[str, Any], path: str) -> int:
     return 0
 
 
-def _settings(*names: str) -> dict[str, Flag]:
-    return {name: of_setting(name, Config()) for name in names}
-
-
+#: A pack holds nothing out.
+_SETTINGS = [
+    name for name in names_in(Group.SPLITS, Group.READING) if name != "validation_fraction"
+]
 COMMAND = Command(
     "pack PATH --output DIR",
     "Write any dataset as shuffled TFRecord shards.",
@@ -43,7 +41,7 @@ COMMAND = Command(
         "max_side": Flag("Shrink pictures so that their longer side is at most this."),
         "shards": Flag("Shards of the largest split; chosen from its size if not given."),
         "seed": Flag("Seed of the records' order.", Config().seed),
-        **_settings(*_READING, "max_damaged_fraction"),
+        **of_settings(_SETTINGS),
     },
     _run,
 )

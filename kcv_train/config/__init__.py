@@ -1,5 +1,27 @@
 """Every setting of a run, checked. Flags, recipes and Python calls all make a `Config`."""
 
-from kcv_train.config.settings import DATA_FORMATS, FRAMING, SETTINGS, Config, changes, parse
+from kcv_train.config.groups import Group
+from kcv_train.config.settings import (
+    DATA_FORMATS,
+    FIXED,
+    NO_AUGMENTATION,
+    PREPROCESSING,
+    SETTINGS,
+    Config,
+    changes,
+    names_in,
+    parse,
+)
 
-__all__ = ["DATA_FORMATS", "FRAMING", "SETTINGS", "Config", "changes", "parse"]
+__all__ = [
+    "DATA_FORMATS",
+    "FIXED",
+    "NO_AUGMENTATION",
+    "PREPROCESSING",
+    "SETTINGS",
+    "Config",
+    "Group",
+    "changes",
+    "names_in",
+    "parse",
+]

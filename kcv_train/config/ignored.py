@@ -1,69 +1,76 @@
-"""Tells the user of settings that others make pointless. Scripts pass such ones, so no errors."""
+"""Finds the settings that other settings leave without effect."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 
-from kcv_train.config import Config
+from kcv_train.config.groups import Group
+from kcv_train.config.settings import Config, names_in
 from kcv_train.utils import log
 
 _WARM_UP = ("warmup_steps_percentage", "warmup_epochs", "warmup_learning_rate")
-_POLICY = ("augment_policy", "randaugment_rounds", "randaugment_magnitude", "randaugment_rate")
-_CROP = ("crop_area", "crop_aspect", "antialias")
-_OF_SCHEDULES = {
+_STRENGTH = ("randaugment_magnitude", "randaugment_rate")
+_SCHEDULES_THAT_USE = {
     "warmup_hold_steps_percentage": ("CosineDecayWithWarmup",),
     "final_rate_fraction": ("CosineDecayWithWarmup", "Polynomial"),
     "polynomial_power": ("Polynomial",),
     "step_epochs": ("Step",),
     "step_factor": ("Step",),
 }
-_OF_GRADIENT_STEPS = (
-    *_WARM_UP, *_POLICY, *_OF_SCHEDULES, "optimizer", "initial_learning_rate", "momentum",
-    "learning_rate_schedule", "weight_decay", "layer_decay", "freeze", "clip_norm", "ema_decay",
-    "crop_style", *_CROP, "horizontal_flip", "vertical_flip", "rot90",
-    "color_jitter", "hue_jitter", "pca_lighting", "random_erasing", "cutmix_alpha", "mixup_alpha",
-    "train_image_size", "gradient_accumulation_steps", "dropout", "augment", "loss",
-    "batch_norm_batches", "augment_on", "nesterov", "weight_decay_mode", "decay_norms_and_biases",
+_GRADIENT_GROUPS = (
+    Group.TRAINING_INPUT, Group.AUGMENTATION, Group.LAYERS, Group.SCHEDULE, Group.OPTIMIZER,
 )  # fmt: skip
 
 
-def mention_idle(config: Config, given: Collection[str]) -> None:
-    """`given` names the settings that the user gave, and "loss" or "augment" for their own."""
+def find(config: Config, given: Collection[str]) -> dict[str, str]:
+    """Returns each given setting that has no effect, with the reason.
+
+    Args:
+        given: The settings that the user gave, and "model", "loss" or "augment" for their own.
+    """
+    reasons = {name: reason for names, reason in _rules(config, given) for name in names}
+    return {name: reasons[name] for name in sorted(given) if name in reasons}
+
+
+def warn(config: Config, given: Collection[str]) -> None:
+    """Only warns, since the scripts that recipes replace often pass such settings."""
+    for name, reason in find(config, given).items():
+        log.warn(f"`{name}` has no effect: {reason}.")
+    if config.augment_on == "device" and (names := _host_only(config, given)):
+        log.warn(f"Only erasing and mixing move to the device: `{names[0]}` needs the host.")
+
+
+def _rules(config: Config, given: Collection[str]) -> Iterator[tuple[Sequence[str], str]]:
+    """Yields settings with the reason why they are ignored. A later reason replaces an earlier."""
     schedule = config.learning_rate_schedule
-    rules = [
-        ([k for k, v in _OF_SCHEDULES.items() if schedule not in v], f"{schedule} does not use it"),
-        (_WARM_UP * (schedule == "ReduceOnPlateau"), "ReduceOnPlateau has no warm-up"),
-        (_WARM_UP[:1] * (config.warmup_epochs is not None), "`warmup_epochs` replaces it"),
-        (
-            ["unfreeze_epochs"] * (min(config.unfreeze_epochs, default=0) >= config.epochs),
-            "the run ends first; give more --epochs",
-        ),
-        (["model_name"] * bool("model" in given and config.model_name), "`model` replaces it"),
-        (
-            ["validation_fraction"] * (config.validation_data is not None),
-            "`validation_data` replaces it",
-        ),
-        (["nesterov"] * (config.optimizer != "sgd"), "it is for SGD"),
-        (
-            ["weight_decay_mode", "decay_norms_and_biases"] * (not config.weight_decay),
-            "`weight_decay` is 0",
-        ),
-        (_CROP * (config.crop_style == "none"), "`crop_style` is none"),
-        (_POLICY[2:] * (config.augment_policy == "trivial"), "TrivialAugment draws its own"),
-        ([_POLICY[0], *_POLICY[2:]] * (not config.randaugment_rounds), "`randaugment_rounds` is 0"),
-        (
-            ["label_smoothing", "binary_cross_entropy"] * ("loss" in given),
-            "your own loss replaces ours",
-        ),
-        (_POLICY * ("augment" in given), "your own augmentation replaces RandAugment"),
-        (
-            _OF_GRADIENT_STEPS * (config.probe and config.epochs == 1),
-            "the only epoch is the probe's; give --epochs 2 or more",
-        ),
-    ]
-    idle = {name: reason for names, reason in rules for name in names}
-    for name in sorted(idle.keys() & set(given)):
-        log.warn(f"`{name}` has no effect: {idle[name]}.")
-    if config.augment_on == "device" and (steps := _host_only(config, given)):
-        log.warn(f"Only erasing and mixing move to the device: `{steps[0]}` needs the host.")
+    unused = [name for name, users in _SCHEDULES_THAT_USE.items() if schedule not in users]
+    yield unused, f"{schedule} does not use it"
+    if schedule == "ReduceOnPlateau":
+        yield _WARM_UP, "ReduceOnPlateau has no warm-up"
+    if config.warmup_epochs is not None:
+        yield ["warmup_steps_percentage"], "`warmup_epochs` replaces it"
+    if min(config.unfreeze_epochs, default=0) >= config.epochs:
+        yield ["unfreeze_epochs"], "the run ends first; give more --epochs"
+    if "model" in given and config.model_name:
+        yield ["model_name"], "`model` replaces it"
+    if config.validation_data is not None:
+        yield ["validation_fraction"], "`validation_data` replaces it"
+    if config.optimizer != "sgd":
+        yield ["nesterov"], "it is for SGD"
+    if not config.weight_decay:
+        yield ["weight_decay_mode", "decay_norms_and_biases"], "`weight_decay` is 0"
+    if config.crop_style == "none":
+        yield ["crop_area", "crop_aspect", "antialias"], "`crop_style` is none"
+    if config.augment_policy == "trivial":
+        yield _STRENGTH, "TrivialAugment draws its own"
+    if not config.randaugment_rounds:
+        yield ["augment_policy", *_STRENGTH], "`randaugment_rounds` is 0"
+    if "loss" in given:
+        yield ["label_smoothing", "binary_cross_entropy"], "your own loss replaces ours"
+    if "augment" in given:
+        policy = ["augment_policy", "randaugment_rounds", *_STRENGTH]
+        yield policy, "your own augmentation replaces RandAugment"
+    if config.probe and config.epochs == 1:
+        names = [*names_in(*_GRADIENT_GROUPS), "augment", "loss"]
+        yield names, "the only epoch is the probe's; give --epochs 2 or more"
 
 
 def _host_only(config: Config, given: Collection[str]) -> list[str]:

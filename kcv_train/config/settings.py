@@ -4,31 +4,23 @@ import dataclasses
 from typing import Any
 
 from kcv_train.config import parsers
+from kcv_train.config.groups import Group
 from kcv_train.config.parsers import Choice, boolean, integer, interval, number
 from kcv_train.errors import UsageError, did_you_mean
 
+#: Each has a reader of its name in `data/sources/`. Where two fit a file's name, the first wins.
 DATA_FORMATS = (
-    "folders", "list", "imagenet", "tfrecord", "tfds", "idx", "recordio", "webdataset", "parquet",
+    "folders", "list", "imagenet", "tfds", "parquet", "recordio", "idx", "tfrecord", "webdataset",
 )  # fmt: skip
 
 SCHEDULES = (
     "ReduceOnPlateau", "CosineDecayWithWarmup", "Step", "Polynomial", "InverseTime", "Constant",
 )  # fmt: skip
-#: The settings that say how a picture becomes a model's input. Saved models record them.
-FRAMING = ("image_size", "resize_mode", "eval_crop", "eval_interpolation")
 
 _POSITIVE = number(above=True)
 _FRACTION = number(0, 1)
 _BELOW_ONE = number(0, 1, below=True)
-_SHARE = number(0, 1, above=True)
-
-
-def _setting(default: Any, kind: parsers.Kind, help: str, *, free: bool = False) -> Any:
-    """Declares a field. A `free` one may be changed when a run is resumed."""
-    metadata = {"kind": kind, "help": help, "free": free}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=dict, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+_POSITIVE_FRACTION = number(0, 1, above=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,123 +31,85 @@ class Config:
     as `(224, 224)`. None means "decide automatically" or "not used".
     """
 
-    # Data
-    data: Any = _setting(
+    data: Any = Group.DATA.setting(
         None, parsers.source, "Folder, list, shards or dataset name to train on.", free=True
     )
-    validation_data: Any = _setting(
-        None, parsers.source, "Validation data, in any format, if it is elsewhere.", free=True
-    )
-    data_format: str | None = _setting(
-        None, Choice(*DATA_FORMATS), "Format of --data; recognised if not given.", free=True
-    )
-    train_split: str | None = _setting(
-        None, parsers.text, "Split to train on, for data with no training split."
-    )
-    validation_fraction: float = _setting(
-        0.1, number(0, 1, above=True, below=True), "Share held out when no split validates."
-    )
-    label_base: int | None = _setting(
-        None, integer(0, 1), "Number of the first class in numbered labels: 0 or 1.", free=True
-    )
-    class_names: tuple[str, ...] | None = _setting(
-        None, parsers.names, "Names of numbered classes, in order; needed for a tf.data.Dataset."
-    )
-    num_examples: int | None = _setting(
+    num_examples: int | None = Group.DATA.setting(
         None, integer(1), "Examples in one pass of a tf.data.Dataset given as data."
     )
-    class_weights: bool = _setting(False, boolean, "Weight the loss by inverse class frequency.")
-    balanced_sampling: bool = _setting(False, boolean, "Draw every class equally often.")
-    max_damaged_fraction: float = _setting(
+
+    validation_data: Any = Group.SPLITS.setting(
+        None, parsers.source, "Validation data, in any format, if it is elsewhere.", free=True
+    )
+    train_split: str | None = Group.SPLITS.setting(
+        None, parsers.text, "Split to train on, for data with no training split."
+    )
+    validation_fraction: float = Group.SPLITS.setting(
+        0.1, number(0, 1, above=True, below=True), "Share held out when no split validates."
+    )
+
+    data_format: str | None = Group.READING.setting(
+        None, Choice(*DATA_FORMATS), "Format of --data; recognised if not given.", free=True
+    )
+    label_base: int | None = Group.READING.setting(
+        None, integer(0, 1), "Number of the first class in numbered labels: 0 or 1.", free=True
+    )
+    class_names: tuple[str, ...] | None = Group.READING.setting(
+        None, parsers.names, "Names of numbered classes, in order; needed for a tf.data.Dataset."
+    )
+    max_damaged_fraction: float = Group.READING.setting(
         0.05, _FRACTION, "Share of a split that may be unreadable before it is an error.", free=True
     )
-    cache: str = _setting(
+
+    cache: str = Group.PIPELINE.setting(
         "none", Choice("none", "ram", "disk"), "Decode each picture once, and keep it here."
     )
-    shuffle_buffer_mb: int = _setting(
-        512, integer(1), "Bound on the encoded bytes held for shuffling, in megabytes."
-    )
-    data_threads: int | None = _setting(
+    data_threads: int | None = Group.PIPELINE.setting(
         None, integer(1), "Threads of the input pipeline; one per core if not given.", free=True
     )
 
-    # Images and augmentation
-    image_size: tuple[int, int] = _setting(
+    balanced_sampling: bool = Group.SAMPLING.setting(
+        False, boolean, "Draw every class equally often."
+    )
+    shuffle_buffer_mb: int = Group.SAMPLING.setting(
+        512, integer(1), "Bound on the encoded bytes held for shuffling, in megabytes."
+    )
+
+    image_size: tuple[int, int] = Group.PREPROCESSING.setting(
         (224, 224), parsers.size, "Input size in pixels: SIDE or HEIGHTxWIDTH."
     )
-    train_image_size: tuple[int, int] | None = _setting(
+    resize_mode: str | None = Group.PREPROCESSING.setting(
+        None,
+        Choice("crop", "squash", "letterbox"),
+        "How a picture is fitted to the input size; as the pretrained weights ask, or else crop.",
+    )
+    eval_crop: float | None = Group.PREPROCESSING.setting(
+        None,
+        _POSITIVE_FRACTION,
+        "Share of each side that evaluation's centre crop keeps: 0.875 resizes to 256 for 224. "
+        "As the pretrained weights ask, or else 1.",
+    )
+    eval_interpolation: str | None = Group.PREPROCESSING.setting(
+        None,
+        Choice("bicubic", "bilinear"),
+        "Evaluation's antialiased resize; as the pretrained weights ask, or else bicubic.",
+    )
+
+    train_image_size: tuple[int, int] | None = Group.TRAINING_INPUT.setting(
         None, parsers.size, "Size of the training crops, if it is not --image_size."
     )
-    progressive_sizes: tuple[int, ...] = _setting(
+    progressive_sizes: tuple[int, ...] = Group.TRAINING_INPUT.setting(
         (),
         parsers.rising,
         "Smaller sizes to train at first, by their longer side, such as 128,176.",
     )
-    progressive_epochs: tuple[int, ...] = _setting(
+    progressive_epochs: tuple[int, ...] = Group.TRAINING_INPUT.setting(
         (),
         parsers.rising,
         "The last epoch of each of --progressive_sizes. If not given, they and the full size get "
         "equal shares of the epochs.",
     )
-    resize_mode: str | None = _setting(
-        None,
-        Choice("crop", "squash", "letterbox"),
-        "How a picture is fitted to the input size; as the pretrained weights ask, or else crop.",
-    )
-    eval_crop: float | None = _setting(
-        None,
-        _SHARE,
-        "Share of each side that evaluation's centre crop keeps: 0.875 resizes to 256 for 224. "
-        "As the pretrained weights ask, or else 1.",
-    )
-    eval_interpolation: str | None = _setting(
-        None,
-        Choice("bicubic", "bilinear"),
-        "Evaluation's antialiased resize; as the pretrained weights ask, or else bicubic.",
-    )
-    crop_style: str = _setting(
-        "keras_cv",
-        Choice("keras_cv", "torchvision", "none"),
-        "Whose random resized crop to train with; none frames pictures as evaluation does.",
-    )
-    crop_area: tuple[float, float] = _setting(
-        (0.8, 1.0), interval(_SHARE), "Range of the training crop's share of the picture."
-    )
-    crop_aspect: tuple[float, float] = _setting(
-        (3 / 4, 4 / 3),
-        interval(_POSITIVE),
-        "Range of the crop's aspect; under keras_cv, relative to the picture's.",
-    )
-    antialias: bool | None = _setting(
-        None,
-        boolean,
-        "Antialias every training crop that shrinks, not only those that shrink by two or more. "
-        "On under --crop_style torchvision.",
-    )
-    horizontal_flip: bool = _setting(True, boolean, "Mirror half of the training images.")
-    vertical_flip: bool = _setting(False, boolean, "Turn half of the training images upside down.")
-    rot90: bool = _setting(False, boolean, "Turn training images by 0 to 3 quarter turns.")
-    color_jitter: float = _setting(
-        0.0, _FRACTION, "Brightness, contrast and saturation each vary by up to this share."
-    )
-    hue_jitter: float = _setting(0.0, number(0, 0.5), "Hue varies by up to this share of a turn.")
-    pca_lighting: float = _setting(0.0, _FRACTION, "Deviation of PCA lighting noise; 0 is off.")
-    augment_policy: str = _setting(
-        "keras_cv",
-        Choice("keras_cv", "timm", "trivial"),
-        "KerasCV's or timm's RandAugment, or TrivialAugment.",
-    )
-    randaugment_rounds: int = _setting(3, integer(0, 10), "RandAugment ops per image; 0 is off.")
-    randaugment_magnitude: float = _setting(0.3, _FRACTION, "RandAugment's strength.")
-    randaugment_rate: float | None = _setting(
-        None, _SHARE, "Chance that a round applies its op: 10/11 for keras_cv, 0.5 for timm."
-    )
-    random_erasing: float = _setting(0.0, _FRACTION, "Chance that an image has a box erased.")
-    cutmix_alpha: float = _setting(1.0, number(), "CutMix's Beta parameter; 0 is off.")
-    mixup_alpha: float = _setting(
-        0.0, number(), "MixUp's Beta parameter; 0 is off. With CutMix, each batch gets one of them."
-    )
-    augment_on: str | None = _setting(
+    augment_on: str | None = Group.TRAINING_INPUT.setting(
         None,
         Choice("host", "device"),
         "Where the horizontal flip, RandAugment, erasing and mixing run. By default on the device "
@@ -163,201 +117,298 @@ class Config:
         free=True,
     )
 
-    # Model
-    model_name: str | None = _setting(
+    crop_style: str = Group.AUGMENTATION.setting(
+        "keras_cv",
+        Choice("keras_cv", "torchvision", "none"),
+        "Whose random resized crop to train with; none frames pictures as evaluation does.",
+        off="none",
+    )
+    crop_area: tuple[float, float] = Group.AUGMENTATION.setting(
+        (0.8, 1.0),
+        interval(_POSITIVE_FRACTION),
+        "Range of the training crop's share of the picture.",
+    )
+    crop_aspect: tuple[float, float] = Group.AUGMENTATION.setting(
+        (3 / 4, 4 / 3),
+        interval(_POSITIVE),
+        "Range of the crop's aspect; under keras_cv, relative to the picture's.",
+    )
+    antialias: bool | None = Group.AUGMENTATION.setting(
+        None,
+        boolean,
+        "Antialias every training crop that shrinks, not only those that shrink by two or more. "
+        "On under --crop_style torchvision.",
+    )
+    horizontal_flip: bool = Group.AUGMENTATION.setting(
+        True, boolean, "Mirror half of the training images.", off=False
+    )
+    vertical_flip: bool = Group.AUGMENTATION.setting(
+        False, boolean, "Turn half of the training images upside down.", off=False
+    )
+    rot90: bool = Group.AUGMENTATION.setting(
+        False, boolean, "Turn training images by 0 to 3 quarter turns.", off=False
+    )
+    color_jitter: float = Group.AUGMENTATION.setting(
+        0.0, _FRACTION, "Brightness, contrast and saturation each vary by up to this share.", off=0
+    )
+    hue_jitter: float = Group.AUGMENTATION.setting(
+        0.0, number(0, 0.5), "Hue varies by up to this share of a turn.", off=0
+    )
+    pca_lighting: float = Group.AUGMENTATION.setting(
+        0.0, _FRACTION, "Deviation of PCA lighting noise; 0 is off.", off=0
+    )
+    augment_policy: str = Group.AUGMENTATION.setting(
+        "keras_cv",
+        Choice("keras_cv", "timm", "trivial"),
+        "KerasCV's or timm's RandAugment, or TrivialAugment.",
+    )
+    randaugment_rounds: int = Group.AUGMENTATION.setting(
+        3, integer(0, 10), "RandAugment ops per image; 0 is off.", off=0
+    )
+    randaugment_magnitude: float = Group.AUGMENTATION.setting(
+        0.3, _FRACTION, "RandAugment's strength."
+    )
+    randaugment_rate: float | None = Group.AUGMENTATION.setting(
+        None,
+        _POSITIVE_FRACTION,
+        "Chance that a round applies its op: 10/11 for keras_cv, 0.5 for timm.",
+    )
+    random_erasing: float = Group.AUGMENTATION.setting(
+        0.0, _FRACTION, "Chance that an image has a box erased.", off=0
+    )
+    cutmix_alpha: float = Group.AUGMENTATION.setting(
+        1.0, number(), "CutMix's Beta parameter; 0 is off.", off=0
+    )
+    mixup_alpha: float = Group.AUGMENTATION.setting(
+        0.0,
+        number(),
+        "MixUp's Beta parameter; 0 is off. With CutMix, each batch gets one of them.",
+        off=0,
+    )
+
+    model_name: str | None = Group.MODEL.setting(
         None, parsers.text, "A name from `kcv-train models`; --pretrained may stand in for it."
     )
-    model_kwargs: dict[str, Any] = _setting(
+    model_kwargs: dict[str, Any] = Group.MODEL.setting(
         {}, parsers.keywords, "Arguments for the model, as a Python or JSON literal."
     )
-    pretrained: bool | str = _setting(
+    pretrained: bool | str = Group.MODEL.setting(
         False,
         parsers.boolean_or_path,
         "Weights to start from: true for the model's usual ones, a file, a run folder or "
         "hf://owner/name.",
     )
-    flatten_features: bool = _setting(
+    flatten_features: bool = Group.MODEL.setting(
         False, boolean, "Flatten the backbone's last feature map instead of pooling it."
     )
-    dense_layers: int = _setting(0, integer(0, 16), "ReLU layers of 1,024 before the classifier.")
-    dropout: float | None = _setting(
-        None, _BELOW_ONE, "Dropout in the head; the model's own if not given."
+    dense_layers: int = Group.MODEL.setting(
+        0, integer(0, 16), "ReLU layers of 1,024 before the classifier."
     )
-    probe: bool = _setting(
+    probe: bool = Group.MODEL.setting(
         False, boolean, "Spend the first epoch fitting the classifier alone, on cached features."
     )
-    freeze: float = _setting(
+
+    dropout: float | None = Group.LAYERS.setting(
+        None, _BELOW_ONE, "Dropout in the head; the model's own if not given."
+    )
+    freeze: float = Group.LAYERS.setting(
         0.0, _FRACTION, "Share of the backbone's blocks, from the input on, that is frozen."
     )
-    unfreeze_epochs: tuple[int, ...] = _setting(
+    unfreeze_epochs: tuple[int, ...] = Group.LAYERS.setting(
         (), parsers.rising, "After each of these epochs, an equal part of the frozen blocks thaws."
     )
-
-    # Optimisation
-    epochs: int = _setting(30, integer(1), "Most passes over the training data.", free=True)
-    batch_size: int = _setting(
-        32, integer(1), "Images per step on each device, or auto for the largest that fits."
+    layer_decay: float = Group.LAYERS.setting(
+        1.0,
+        _POSITIVE_FRACTION,
+        "Each block's rate is this share of the next one's, from the head down.",
     )
-    auto_batch_size: bool = _setting(
-        False,
-        boolean,
-        "What --batch_size auto sets: the largest batch that fits replaces --global_batch_size.",
-    )
-    global_batch_size: int | None = _setting(
-        None, integer(1), "Images per step over all devices; replaces --batch_size."
-    )
-    gradient_accumulation_steps: int = _setting(
-        1, integer(1), "Steps whose gradients are averaged into one update."
-    )
-    initial_learning_rate: float = _setting(
-        0.005, _POSITIVE, "Peak rate for one device's batch; multiplied by the number of replicas."
-    )
-    scale_learning_rate: bool = _setting(
-        True, boolean, "Scale the rate with the global batch; if not, it is used as given."
-    )
-    learning_rate_schedule: str = _setting(
-        "CosineDecayWithWarmup", Choice(*SCHEDULES), "How the rate changes."
-    )
-    warmup_steps_percentage: float = _setting(
-        0.1, _FRACTION, "Fraction of all steps spent warming up; not under ReduceOnPlateau."
-    )
-    warmup_epochs: float | None = _setting(
-        None, number(), "Epochs spent warming up; replaces --warmup_steps_percentage."
-    )
-    warmup_learning_rate: float = _setting(0.0, number(), "Rate at which the warm-up starts.")
-    warmup_hold_steps_percentage: float = _setting(
-        0.1, _FRACTION, "Fraction of all steps then held at the peak (CosineDecayWithWarmup)."
-    )
-    final_rate_fraction: float = _setting(
-        0.0, _BELOW_ONE, "Share of the peak rate at which the cosine or the polynomial ends."
-    )
-    polynomial_power: float = _setting(2.0, _POSITIVE, "Power of Polynomial; 1 falls linearly.")
-    step_epochs: tuple[int, ...] = _setting(
-        (30, 60), parsers.rising, "Epochs after which Step multiplies the rate by --step_factor."
-    )
-    step_factor: float = _setting(0.1, _SHARE, "What Step multiplies the rate by.")
-    layer_decay: float = _setting(
-        1.0, _SHARE, "Each block's rate is this share of the next one's, from the head down."
-    )
-    optimizer: str = _setting(
-        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb"), "The update rule."
-    )
-    momentum: float = _setting(
-        0.9, _BELOW_ONE, "Momentum of SGD and RMSprop; beta 1 of Adam, AdamW and LAMB."
-    )
-    nesterov: bool = _setting(False, boolean, "Give SGD Nesterov's momentum.")
-    weight_decay: float = _setting(0.0, number(), "Strength of weight decay; 0 is off.")
-    weight_decay_mode: str | None = _setting(
-        None,
-        Choice("coupled", "decoupled"),
-        "Add the decay to the gradient, as PyTorch and MXNet do, or apply it beside the update. "
-        "Decoupled for AdamW and LAMB, else coupled.",
-    )
-    decay_norms_and_biases: bool = _setting(
-        False, boolean, "Also decay norms, biases, tokens and positions, not kernels alone."
-    )
-    binary_cross_entropy: bool = _setting(
-        False, boolean, "Score each class on its own, even when an image has one label."
-    )
-    label_smoothing: float = _setting(
-        0.1, _BELOW_ONE, "Share of each label spread over all classes."
-    )
-    clip_norm: float | None = _setting(
-        None, number(), "Limit on the global gradient norm; 0 is off. 10 under ReduceOnPlateau."
-    )
-    ema_decay: float = _setting(
-        0.0, _BELOW_ONE, "Validate and save a moving average of the weights; 0 is off."
-    )
-    early_stopping_patience: int = _setting(
-        20, integer(0), "Stop after this many epochs without a lower val_loss; 0 is off.", free=True
-    )
-    batch_norm_batches: int | None = _setting(
+    batch_norm_batches: int | None = Group.LAYERS.setting(
         None,
         integer(0),
         "Batches from which BatchNorm statistics are re-estimated before each validation; "
         "0 is off. By default on when epochs are too short for the running averages.",
     )
-    seed: int = _setting(0, integer(0, 2**31 - 1), "Seed of weights, order and augmentation.")
 
-    # Hardware
-    backend: str | None = _setting(
+    class_weights: bool = Group.LOSS.setting(
+        False, boolean, "Weight the loss by inverse class frequency."
+    )
+    binary_cross_entropy: bool = Group.LOSS.setting(
+        False, boolean, "Score each class on its own, even when an image has one label."
+    )
+    label_smoothing: float = Group.LOSS.setting(
+        0.1, _BELOW_ONE, "Share of each label spread over all classes."
+    )
+
+    epochs: int = Group.LENGTH.setting(
+        30, integer(1), "Most passes over the training data.", free=True
+    )
+    batch_size: int = Group.LENGTH.setting(
+        32, integer(1), "Images per step on each device, or auto for the largest that fits."
+    )
+    auto_batch_size: bool = Group.LENGTH.setting(
+        False,
+        boolean,
+        "What --batch_size auto sets: the largest batch that fits replaces --global_batch_size.",
+    )
+    global_batch_size: int | None = Group.LENGTH.setting(
+        None, integer(1), "Images per step over all devices; replaces --batch_size."
+    )
+    early_stopping_patience: int = Group.LENGTH.setting(
+        20, integer(0), "Stop after this many epochs without a lower val_loss; 0 is off.", free=True
+    )
+
+    initial_learning_rate: float = Group.SCHEDULE.setting(
+        0.005, _POSITIVE, "Peak rate for one device's batch; multiplied by the number of replicas."
+    )
+    scale_learning_rate: bool = Group.SCHEDULE.setting(
+        True, boolean, "Scale the rate with the global batch; if not, it is used as given."
+    )
+    learning_rate_schedule: str = Group.SCHEDULE.setting(
+        "CosineDecayWithWarmup", Choice(*SCHEDULES), "How the rate changes."
+    )
+    warmup_steps_percentage: float = Group.SCHEDULE.setting(
+        0.1, _FRACTION, "Fraction of all steps spent warming up; not under ReduceOnPlateau."
+    )
+    warmup_epochs: float | None = Group.SCHEDULE.setting(
+        None, number(), "Epochs spent warming up; replaces --warmup_steps_percentage."
+    )
+    warmup_learning_rate: float = Group.SCHEDULE.setting(
+        0.0, number(), "Rate at which the warm-up starts."
+    )
+    warmup_hold_steps_percentage: float = Group.SCHEDULE.setting(
+        0.1, _FRACTION, "Fraction of all steps then held at the peak (CosineDecayWithWarmup)."
+    )
+    final_rate_fraction: float = Group.SCHEDULE.setting(
+        0.0, _BELOW_ONE, "Share of the peak rate at which the cosine or the polynomial ends."
+    )
+    polynomial_power: float = Group.SCHEDULE.setting(
+        2.0, _POSITIVE, "Power of Polynomial; 1 falls linearly."
+    )
+    step_epochs: tuple[int, ...] = Group.SCHEDULE.setting(
+        (30, 60), parsers.rising, "Epochs after which Step multiplies the rate by --step_factor."
+    )
+    step_factor: float = Group.SCHEDULE.setting(
+        0.1, _POSITIVE_FRACTION, "What Step multiplies the rate by."
+    )
+
+    gradient_accumulation_steps: int = Group.OPTIMIZER.setting(
+        1, integer(1), "Steps whose gradients are averaged into one update."
+    )
+    optimizer: str = Group.OPTIMIZER.setting(
+        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb"), "The update rule."
+    )
+    momentum: float = Group.OPTIMIZER.setting(
+        0.9, _BELOW_ONE, "Momentum of SGD and RMSprop; beta 1 of Adam, AdamW and LAMB."
+    )
+    nesterov: bool = Group.OPTIMIZER.setting(False, boolean, "Give SGD Nesterov's momentum.")
+    weight_decay: float = Group.OPTIMIZER.setting(
+        0.0, number(), "Strength of weight decay; 0 is off."
+    )
+    weight_decay_mode: str | None = Group.OPTIMIZER.setting(
+        None,
+        Choice("coupled", "decoupled"),
+        "Add the decay to the gradient, as PyTorch and MXNet do, or apply it beside the update. "
+        "Decoupled for AdamW and LAMB, else coupled.",
+    )
+    decay_norms_and_biases: bool = Group.OPTIMIZER.setting(
+        False, boolean, "Also decay norms, biases, tokens and positions, not kernels alone."
+    )
+    clip_norm: float | None = Group.OPTIMIZER.setting(
+        None, number(), "Limit on the global gradient norm; 0 is off. 10 under ReduceOnPlateau."
+    )
+    ema_decay: float = Group.OPTIMIZER.setting(
+        0.0, _BELOW_ONE, "Validate and save a moving average of the weights; 0 is off."
+    )
+
+    backend: str | None = Group.HARDWARE.setting(
         None, Choice("tensorflow", "jax"), "Keras backend; JAX on a TPU machine.", free=True
     )
-    gpus: str | None = _setting(
+    gpus: str | None = Group.HARDWARE.setting(
         None, parsers.gpus, "Numbers of the GPUs to use, such as 0,1, or cpu for none.", free=True
     )
-    strategy: str | None = _setting(
+    strategy: str | None = Group.HARDWARE.setting(
         None,
         Choice("single", "mirrored", "tpu", "data_parallel"),
         "How devices share a step; chosen from the hardware if not given.",
         free=True,
     )
-    use_xla: bool | None = _setting(
+    use_xla: bool | None = Group.HARDWARE.setting(
         None, boolean, "Compile the step with XLA; chosen from the hardware.", free=True
     )
-    use_mixed_precision: bool | None = _setting(
+    use_mixed_precision: bool | None = Group.HARDWARE.setting(
         None, boolean, "Compute in 16 bits; chosen from the hardware.", free=True
     )
-    precision: str | None = _setting(
+    precision: str | None = Group.HARDWARE.setting(
         None,
         Choice("float32", "mixed_bfloat16", "mixed_float16"),
         "The exact precision policy, when --use_mixed_precision is not enough.",
         free=True,
     )
-    sync_batch_norm: bool = _setting(
+    sync_batch_norm: bool = Group.HARDWARE.setting(
         False, boolean, "Take BatchNorm statistics over all replicas under Mirrored.", free=True
     )
-    virtual_devices: int | None = _setting(
+    virtual_devices: int | None = Group.HARDWARE.setting(
         None, integer(1, 64), "Split the CPU into so many devices, to try a strategy.", free=True
     )
-    coordinator_address: str | None = _setting(
+    coordinator_address: str | None = Group.HARDWARE.setting(
         None, parsers.text, "HOST:PORT of the first host, to train on several.", free=True
     )
-    num_processes: int | None = _setting(None, integer(1), "Number of hosts.", free=True)
-    process_id: int | None = _setting(None, integer(0), "This host's number, from 0.", free=True)
+    num_processes: int | None = Group.HARDWARE.setting(
+        None, integer(1), "Number of hosts.", free=True
+    )
+    process_id: int | None = Group.HARDWARE.setting(
+        None, integer(0), "This host's number, from 0.", free=True
+    )
 
-    # The run's files
-    run_dir: str | None = _setting(
+    seed: int = Group.RUN.setting(
+        0, integer(0, 2**31 - 1), "Seed of weights, order and augmentation."
+    )
+    run_dir: str | None = Group.RUN.setting(
         None, parsers.path, "Folder of the run; runs/RECIPE, RECIPE2, ... if not given.", free=True
     )
-    fresh: bool = _setting(False, boolean, "Start a new run instead of resuming one.", free=True)
-    dry_run: bool = _setting(
-        False, boolean, "Train, validate and save briefly, then estimate the time.", free=True
+    fresh: bool = Group.RUN.setting(
+        False, boolean, "Start a new run instead of resuming one.", free=True
     )
-    backup_path: str | None = _setting(
+    backup_path: str | None = Group.RUN.setting(
         None, parsers.path, "Folder for checkpoints; checkpoints/ in the run folder.", free=True
     )
-    weights_path: str | None = _setting(
+    tensorboard_path: str | None = Group.RUN.setting(
+        None, parsers.path, "Folder for TensorBoard; tensorboard/ in the run folder.", free=True
+    )
+    histograms: bool = Group.RUN.setting(
+        False, boolean, "Give TensorBoard histograms of the weights each epoch.", free=True
+    )
+    log_every_steps: int = Group.RUN.setting(
+        0, integer(0), "Print a line of progress every so many steps; 0 goes by time.", free=True
+    )
+    report: bool = Group.RUN.setting(
+        True, boolean, "Write augmented.png at the start and report.html at the end.", free=True
+    )
+    checkpoint_every_steps: int = Group.RUN.setting(
+        0, integer(0), "Also save every so many steps; 0 is off.", free=True
+    )
+    checkpoint_every_minutes: float = Group.RUN.setting(
+        10.0, number(), "Also save after so many minutes without a save; 0 is off.", free=True
+    )
+    keep_checkpoints: int = Group.RUN.setting(
+        3, integer(2), "Newest checkpoints to keep.", free=True
+    )
+    keep_every_hours: float = Group.RUN.setting(
+        0.0, number(), "Also keep a checkpoint per so many hours of training; 0 is off.", free=True
+    )
+    keep_every_epochs: int = Group.RUN.setting(
+        0, integer(0), "Also keep the checkpoint of every Nth epoch; 0 is off.", free=True
+    )
+
+    dry_run: bool = Group.CLASSIFIER_RUN.setting(
+        False, boolean, "Train, validate and save briefly, then estimate the time.", free=True
+    )
+    weights_path: str | None = Group.CLASSIFIER_RUN.setting(
         None,
         parsers.path,
         "Folder, or file ending .weights.h5, .h5 or .hdf5, for the best weights; "
         "best.weights.h5 in the run folder.",
         free=True,
-    )
-    tensorboard_path: str | None = _setting(
-        None, parsers.path, "Folder for TensorBoard; tensorboard/ in the run folder.", free=True
-    )
-    histograms: bool = _setting(
-        False, boolean, "Give TensorBoard histograms of the weights each epoch.", free=True
-    )
-    log_every_steps: int = _setting(
-        0, integer(0), "Print a line of progress every so many steps; 0 goes by time.", free=True
-    )
-    report: bool = _setting(
-        True, boolean, "Write augmented.png at the start and report.html at the end.", free=True
-    )
-    checkpoint_every_steps: int = _setting(
-        0, integer(0), "Also save every so many steps; 0 is off.", free=True
-    )
-    checkpoint_every_minutes: float = _setting(
-        10.0, number(), "Also save after so many minutes without a save; 0 is off.", free=True
-    )
-    keep_checkpoints: int = _setting(3, integer(2), "Newest checkpoints to keep.", free=True)
-    keep_every_hours: float = _setting(
-        0.0, number(), "Also keep a checkpoint per so many hours of training; 0 is off.", free=True
-    )
-    keep_every_epochs: int = _setting(
-        0, integer(0), "Also keep the checkpoint of every Nth epoch; 0 is off.", free=True
     )
 
     def __post_init__(self) -> None:
@@ -415,6 +466,21 @@ class Config:
 
 
 SETTINGS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def names_in(*groups: Group) -> tuple[str, ...]:
+    """Returns the names of the settings in these groups."""
+    return tuple(name for name, field in SETTINGS.items() if field.metadata["group"] in groups)
+
+
+#: How an image becomes a model's input. Saved models record these settings.
+PREPROCESSING = names_in(Group.PREPROCESSING)
+#: The settings that must stay the same when a run is resumed.
+FIXED = tuple(name for name, field in SETTINGS.items() if not field.metadata["free"])
+#: The values that turn every augmentation off.
+NO_AUGMENTATION = {
+    name: field.metadata["off"] for name, field in SETTINGS.items() if "off" in field.metadata
+}
 
 
 def parse(name: str, value: Any, spelling: str | None = None) -> Any:

@@ -7,11 +7,11 @@ import io
 from collections.abc import Iterator
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image, ImageDraw
 
 from kcv_train.data.pack import tfrecord_writer
 from kcv_train.errors import UsageError
+from kcv_train.utils import fs
 
 _COLOURS = {
     "red": (225, 30, 30),
@@ -89,7 +89,7 @@ def write_demo_records(
     """
     if not 2 <= classes <= len(_CLASSES):
         raise UsageError(f"The demonstration has 2 to {len(_CLASSES)} classes, not {classes}.")
-    tf.io.gfile.makedirs(folder)
+    fs.make_dirs(folder)
     for stream, (split, count) in enumerate({"validation": validation, "train": train}.items()):
         rng = np.random.default_rng([seed, stream])
         labels = rng.permutation(count) % classes

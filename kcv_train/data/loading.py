@@ -7,27 +7,21 @@ import numpy as np
 import tensorflow as tf
 
 from kcv_train.augment.sequence import Augment
-from kcv_train.config import Config
+from kcv_train.config import Config, Group, ignored, names_in
 from kcv_train.data.images.headers import RAW_MAGIC
 from kcv_train.data.images.pillow_decode import open_image
 from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.pipeline.order import Order
-from kcv_train.data.splits.stored import canonical_split
+from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.splits.opening import open_split
 from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError, did_you_mean
+from kcv_train.utils import log
 
-_READING = (
-    "validation_data", "data_format", "train_split", "validation_fraction", "label_base",
-    "class_names", "num_examples", "max_damaged_fraction", "cache", "resize_mode", "eval_crop",
-    "eval_interpolation", "data_threads",
-)  # fmt: skip
-_SHUFFLING = ("balanced_sampling", "shuffle_buffer_mb")
-_AUGMENTING = (
-    "crop_style", "crop_area", "crop_aspect", "horizontal_flip", "vertical_flip", "rot90",
-    "color_jitter", "hue_jitter", "pca_lighting", "augment_policy", "randaugment_rounds",
-    "randaugment_magnitude", "randaugment_rate", "random_erasing", "cutmix_alpha", "mixup_alpha",
-    "antialias",
+_GROUPS = (
+    Group.SPLITS, Group.READING, Group.PIPELINE, Group.SAMPLING, Group.PREPROCESSING,
+    Group.AUGMENTATION,
 )  # fmt: skip
 # Up to this many images and bytes, looking for damage beforehand takes a second or two.
 _FEW_IMAGES, _FEW_BYTES = 10_000, 100e6
@@ -57,8 +51,6 @@ def load(
         shuffle: By default only "train" is shuffled.
         **settings: Any of `Config`'s settings for data and augmentation, such as `resize_mode`.
     """
-    from kcv_train.data.splits.opening import open_split
-
     split = canonical_split(split)
     augment = split == "train" if augment is None else augment
     shuffle = split == "train" if shuffle is None else shuffle
@@ -72,32 +64,27 @@ def load(
 
 
 def _check_settings(settings: dict[str, Any], augmented: bool, shuffled: bool) -> None:
-    known = _READING + _SHUFFLING + _AUGMENTING
+    known = (*names_in(*_GROUPS), "num_examples")
     for name in settings:
         if name not in known:
             hint = did_you_mean(name, known) or f" It takes {', '.join(known)}."
             raise UsageError(f"`load` has no setting `{name}`.{hint}")
-        if name in _AUGMENTING and not augmented:
+        if name in names_in(Group.AUGMENTATION) and not augmented:
             raise UsageError(f"`{name}` would have no effect. Leave it out or pass augment=True.")
-        if name in _SHUFFLING and not shuffled:
+        if name in names_in(Group.SAMPLING) and not shuffled:
             raise UsageError(f"`{name}` would have no effect. Leave it out or pass shuffle=True.")
 
 
 def _check_effect(settings: dict[str, Any], config: Config, augment: Augment | bool) -> None:
     """Refuses a setting that another one overrules."""
-    strength = ("randaugment_magnitude", "randaugment_rate")
-    policy, cropped = ("augment_policy", *strength), config.crop_style != "none"
-    overruled = [
-        (not cropped, ("crop_area", "crop_aspect", "antialias"), 'crop_style="none"'),
-        (cropped and augment, ("eval_crop", "eval_interpolation"), "a random crop"),
-        (callable(augment), policy, "your own `augment`"),
-        (not config.randaugment_rounds, policy, "randaugment_rounds=0"),
-        (config.augment_policy == "trivial", strength, 'augment_policy="trivial"'),
-    ]
-    for applies, names, cause in overruled:
-        for name in names:
-            if applies and name in settings:
-                raise UsageError(f"`{name}` would have no effect with {cause}. Leave it out.")
+    reasons = ignored.find(config, [*settings, "augment"] if callable(augment) else settings)
+    if augment and config.crop_style != "none":
+        unused = settings.keys() & {"eval_crop", "eval_interpolation"}
+        reasons |= dict.fromkeys(sorted(unused), "a random crop replaces it")
+    for name, reason in reasons.items():
+        if name not in ("validation_fraction", "randaugment_rounds"):  # Release 0.1.0 took these.
+            raise UsageError(f"`{name}` would have no effect: {reason}. Leave it out.")
+        log.warn(f"`{name}` has no effect: {reason}.")
 
 
 def _without_damage(split: Split, config: Config) -> Split:

@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
-import tqdm
 
 from kcv_train.data.splits.types import IndexedStore, ShardedStore, Split, StreamStore
 from kcv_train.errors import UsageError
 from kcv_train.runtime import machine
+from kcv_train.utils import log
 
 Result = TypeVar("Result")
 
@@ -87,7 +87,7 @@ def sweep(
     chunks = iter(lambda: list(itertools.islice(examples, size)), [])
     with (
         concurrent.futures.ThreadPoolExecutor(threads) as pool,
-        tqdm.tqdm(desc=f"{verb} {split.name}", total=len(split), unit="image") as bar,
+        log.ProgressBar(f"{verb} {split.name}", len(split)) as bar,
     ):
         submitted = (pool.submit(list, map(attempt, chunk)) for chunk in chunks)
         waiting = collections.deque(itertools.islice(submitted, 2 * threads))

@@ -24,6 +24,7 @@ import tensorflow as tf
 from kcv_train.data.images.pillow_decode import open_image
 from kcv_train.errors import RunError
 from kcv_train.exporting import serving
+from kcv_train.utils.text import clip
 
 #: Maps uint8 [1, H, W, 3] to probabilities [1, classes], in a format's own runtime.
 Runner = Callable[[np.ndarray], np.ndarray]
@@ -40,7 +41,7 @@ class Job:
 
     format: str
     path: str
-    note: dict[str, Any]
+    metadata: dict[str, Any]
     precision: str = "float32"
     check: Sequence[str] = ()
     calibration: Sequence[str] = ()
@@ -60,7 +61,7 @@ def perform(job: Job, model: keras.Model) -> Trial:
         return _in_child(job, model)
     with quiet(), tf.device("/cpu:0"), _explained(job):
         module = importlib.import_module(f"kcv_train.exporting.formats.{_MODULES[job.format]}")
-        module.convert(serving.stages(model, job.note), job)
+        module.convert(serving.stages(model, job.metadata), job)
         return _try(module.runner(job.path), job.check) if job.check else Trial()
 
 
@@ -106,8 +107,7 @@ def _explained(job: Job) -> Iterator[None]:
     except RunError:
         raise
     except Exception as error:  # The converters and runtimes share no type of error.
-        cause = " ".join(str(error).split())
-        cause = cause if len(cause) < 600 else f"{cause[:300]} ... {cause[-300:]}"
+        cause = clip(" ".join(str(error).split()), 600)  # The reason may come first or last.
         raise RunError(
             f"This model could not be exported as {job.format}. {type(error).__name__}: {cause}"
         ) from error

@@ -4,24 +4,20 @@ import os
 import pathlib
 import re
 import shutil
-import tempfile
 import zipfile
-
-import tensorflow as tf
 
 from kcv_train.errors import RunError, UsageError
 from kcv_train.exporting.formats import catalog
-from kcv_train.paths import is_remote
 from kcv_train.runs import file_names
-from kcv_train.training import storage
+from kcv_train.utils import fs
+from kcv_train.utils.fs import is_remote
 
-_gfile = tf.io.gfile
 _ONNX_TAIL = 2**24  # An ONNX file's properties come last, and hold the class names three times.
 
 
 def choose(output: str, format: str) -> str:
     """Returns the path that will be written: for a SavedModel, the folder of a new version."""
-    storage.require_reachable(output, "output")
+    fs.require_reachable(output, "output")
     target = (
         _version(output.rstrip("/") or "/") if format == "saved_model" else _file(output, format)
     )
@@ -36,10 +32,10 @@ def choose(output: str, format: str) -> str:
 
 
 def _file(output: str, format: str) -> str:
-    if output.endswith("/") or _gfile.isdir(output):
-        example = storage.join(output, f"model{catalog.SUFFIXES[format]}")
+    if output.endswith("/") or fs.is_dir(output):
+        example = fs.join(output, f"model{catalog.SUFFIXES[format]}")
         raise UsageError(f"{output} is a folder. Name the file: --output {example}.")
-    if storage.exists(output) and not _is_export(output, format):
+    if fs.exists(output) and not _is_export(output, format):
         raise UsageError(
             f"{output} exists and is not an earlier export. Remove it or choose another --output."
         )
@@ -48,20 +44,22 @@ def _file(output: str, format: str) -> str:
 
 def _is_export(path: str, format: str) -> bool:
     try:
-        with _gfile.GFile(path, "rb") as file:
+        if not (size := fs.size(path)):
+            return True
+        with fs.open_file(path) as file:
             if format == "onnx":
-                file.seek(max(file.size() - _ONNX_TAIL, 0))
-                return file.size() == 0 or file_names.EXPORT.encode() in file.read()
-            return file.size() == 0 or file_names.EXPORT in zipfile.ZipFile(file).namelist()
-    except (zipfile.BadZipFile, tf.errors.OpError):
+                file.seek(max(size - _ONNX_TAIL, 0))
+                return file_names.EXPORT.encode() in file.read()
+            return file_names.EXPORT in zipfile.ZipFile(file).namelist()
+    except (zipfile.BadZipFile, OSError):
         return False
 
 
 def _version(output: str) -> str:
     """TF Serving loads the highest number in a model's folder, and takes a version as final."""
-    if storage.exists(output) and not _gfile.isdir(output):
+    if fs.exists(output) and not fs.is_dir(output):
         raise UsageError(f"{output} is a file; a SavedModel is a folder. Choose another --output.")
-    names = storage.names_in(output)
+    names = fs.names_in(output)
     if re.fullmatch("[0-9]+", os.path.basename(output)):
         if names:
             raise UsageError(
@@ -73,13 +71,13 @@ def _version(output: str) -> str:
         raise UsageError(f"{output} is itself a SavedModel. Choose another --output.")
     versions = [name for name in names if re.fullmatch("[0-9]+", name)]
     for name in versions:
-        folder = storage.join(output, name)
-        if (inside := storage.names_in(folder)) and "saved_model.pb" not in inside:
+        folder = fs.join(output, name)
+        if (inside := fs.names_in(folder)) and "saved_model.pb" not in inside:
             raise UsageError(
                 f"{folder} is not a SavedModel, so {output} is not a folder of versions. "
                 "Choose another --output."
             )
-    return storage.join(output, str(max(map(int, versions), default=0) + 1))
+    return fs.join(output, str(max(map(int, versions), default=0) + 1))
 
 
 def size_of(staged: pathlib.Path) -> int:
@@ -96,17 +94,16 @@ def place(staged: pathlib.Path, target: str) -> None:
         if is_remote(target):
             _upload(staged, target)
             return
-        parent = pathlib.Path(target).absolute().parent
-        parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(storage.PARTIAL, ".", parent) as beside:
-            os.replace(shutil.move(staged, beside), target)
-    except (OSError, tf.errors.OpError) as error:
-        raise RunError(f"Could not write {target}: {getattr(error, 'message', error)}") from error
+        fs.make_dirs(os.path.dirname(target))
+        with fs.replacing(target) as partial:
+            shutil.move(staged, partial)
+    except OSError as error:
+        raise RunError(f"Could not write {target}: {error}") from error
 
 
 def _upload(staged: pathlib.Path, target: str) -> None:
     """A remote folder cannot appear at once, so the file that makes it a model goes last."""
     for file in sorted(_files(staged), key=lambda each: each.name == "saved_model.pb"):
-        path = storage.join(target, *file.relative_to(staged).parts)
-        _gfile.makedirs(path.rpartition("/")[0])
-        storage.write(path, file.read_bytes())
+        path = fs.join(target, *file.relative_to(staged).parts)
+        fs.make_dirs(path.rpartition("/")[0])
+        fs.write(path, file.read_bytes())

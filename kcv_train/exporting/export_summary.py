@@ -8,10 +8,10 @@ from kcv_train.utils.text import plural, printable
 def text(result: dict[str, Any]) -> str:
     megabytes = result["bytes"] / 1e6
     height, width = result["latency_size"]
+    singly = ", one image at a time" if result["format"] == "litert" else ""
     rows = {
         "Wrote": f"{printable(result['path'])} ({result['format']}, {result['precision']})",
-        "Input": "uint8 RGB of any height and width"
-        + ", one image at a time" * (result["format"] == "litert"),
+        "Input": f"uint8 RGB of any height and width{singly}",
         "Size": f"{megabytes:,.{1 if megabytes >= 1 else 3}f} MB",
         "Agreement": _agreement(result),
         "Difference": f"{result['mean_difference']:.2g} on average in an image's probabilities, "

@@ -50,7 +50,7 @@ def export(
     format, precision = catalog.choose(format, path, precision)
     count = parsers.checked(parsers.integer(1), check_images, "check_images")
     data = parse("data", data)
-    backend.settle(Config())
+    backend.select(Config())
     from kcv_train.exporting import destination, verify
     from kcv_train.inference import classifier
 

@@ -12,14 +12,14 @@ from PIL import Image
 
 from kcv_train.config import Config
 from kcv_train.data.images import headers
-from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.images.eval_transform import EvalTransform
 from kcv_train.data.images.pillow_decode import open_image
 from kcv_train.data.images.views import View
 from kcv_train.data.pipeline.order import Order
 from kcv_train.data.splits import opening
 from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError
-from kcv_train.inference import image_files
+from kcv_train.inference import eval_data, image_files
 from kcv_train.inference.classifier import Classifier
 
 _GENERATED = 16
@@ -45,10 +45,10 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
 
     `data` may also be pictures without labels. Without any data, pictures are generated.
     """
-    if data is None and classifier.settings is None:
+    if data is None and classifier.run is None:
         return _generated(classifier, count, folder, "Give images with --data PATH.")
     try:
-        split, lack = classifier.open_split(name, data), ""
+        split, lack = eval_data.open_split(classifier, name, data), ""
     except UsageError as error:
         if data is None:
             return _generated(classifier, count, folder, str(error))
@@ -57,8 +57,8 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
             raise
         records = np.arange(found.store.size)
         split, lack = Split(name, found.store, records, 0 * records, ("",)), str(error)
-    framing = Framing.of(Config(**classifier.framing))
-    paths, rows = _copy(opening.sample(split, count), framing, folder)
+    preprocessing = EvalTransform.of(Config(**classifier.preprocessing))
+    paths, rows = _copy(opening.sample(split, count), preprocessing, folder)
     if lack:
         return Sample(paths, lack=lack)
     labels = np.zeros((len(rows), len(classifier.class_names)), np.uint8)
@@ -68,13 +68,15 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
     return Sample(paths, labels if classifier.multi_label else labels.argmax(1))
 
 
-def _copy(split: Split, framing: Framing, folder: pathlib.Path) -> tuple[list[str], np.ndarray]:
+def _copy(
+    split: Split, preprocessing: EvalTransform, folder: pathlib.Path
+) -> tuple[list[str], np.ndarray]:
     """Returns the files written and their rows of labels, passing over damaged pictures."""
     paths, rows = [], []
     examples = Order(split, Config(), 1, len(split), False).once(tf.data.Dataset.range(1))
     for _, (data,), (row,) in examples.as_numpy_iterator():
         try:
-            data = _as_file(data, framing)
+            data = _as_file(data, preprocessing)
         except ValueError:
             continue
         path = folder / hashlib.sha256(data).hexdigest()
@@ -87,7 +89,7 @@ def _copy(split: Split, framing: Framing, folder: pathlib.Path) -> tuple[list[st
     return paths, np.array(rows)
 
 
-def _as_file(data: bytes, framing: Framing) -> bytes:
+def _as_file(data: bytes, preprocessing: EvalTransform) -> bytes:
     """Returns a file in which `predict` and Pillow find the same pixels, or raises ValueError.
 
     `predict` decodes a large JPEG at a reduced scale, which is no fault of an export's. Such a
@@ -96,7 +98,7 @@ def _as_file(data: bytes, framing: Framing) -> bytes:
     if data.startswith(headers.RAW_MAGIC):
         return tf.io.encode_png(headers.unwrap_raw(data)).numpy()
     sides = np.array(open_image(data, at_least=1).info["full_size"][::-1], np.int32)
-    needed = View.headroom * framing.resized(tf.constant(sides)).numpy()
+    needed = View.headroom * preprocessing.resized(tf.constant(sides)).numpy()
     if not data.startswith(b"\xff\xd8") or (sides < 2 * needed).any():
         return data
     open_image(data, at_least=int(needed.min())).save(file := io.BytesIO(), "PNG", compress_level=1)
@@ -107,7 +109,7 @@ def _generated(classifier: Classifier, count: int, folder: pathlib.Path, lack: s
     """Coloured patches, both smaller and larger than the input, in various shapes."""
     rng, paths = np.random.default_rng(0), []
     for number in range(min(count, _GENERATED)):
-        height, width = np.ceil(rng.uniform(0.7, 2.5, 2) * classifier.framing["image_size"])
+        height, width = np.ceil(rng.uniform(0.7, 2.5, 2) * classifier.preprocessing["image_size"])
         patches = Image.fromarray(rng.integers(0, 256, (*rng.integers(2, 24, 2), 3), np.uint8))
         paths.append(str(folder / f"generated{number}.png"))
         patches.resize((int(width), int(height)), Image.Resampling.BICUBIC).save(paths[-1])

@@ -28,8 +28,8 @@ def export(
     classifier: Classifier, format: str, precision: str, target: str, data: Any, count: int
 ) -> dict[str, Any]:
     """Works in a temporary folder, so that only an export that agrees reaches the target."""
-    note = {name: getattr(classifier, name) for name in ("class_names", "multi_label")}
-    note |= {**classifier.framing, "temperature": float(classifier.temperature)}
+    metadata = {name: getattr(classifier, name) for name in ("class_names", "multi_label")}
+    metadata |= {**classifier.preprocessing, "temperature": float(classifier.temperature)}
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         check = samples.take(classifier, "validation", data, count, folder)
@@ -39,7 +39,7 @@ def export(
             calibration = samples.take(classifier, "train", data, _CALIBRATION_IMAGES, folder).paths
         expected = _predicted(classifier, check)
         staged = folder / f"model{catalog.SUFFIXES[format]}"
-        job = conversion.Job(format, str(staged), note, precision, check.paths, calibration)
+        job = conversion.Job(format, str(staged), metadata, precision, check.paths, calibration)
         trial, found = _attempt(job, classifier, expected)
         if not found.holds:
             raise _disagreement(job, found, target)

@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 import os
+import zipfile
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from kcv_train.config import FRAMING, Config, parse, parsers
-from kcv_train.data.splits.types import Split
-from kcv_train.errors import UsageError
-from kcv_train.inference import foreign, metrics, saved
-from kcv_train.models import creation
-from kcv_train.models.surgery import graph
-from kcv_train.runtime import devices
+from kcv_train.config import PREPROCESSING, Config, parse, parsers
+from kcv_train.errors import UsageError, first_sentence, root_cause
+from kcv_train.inference import metrics
+from kcv_train.models import creation, locate
+from kcv_train.models.surgery import adopt, graph, precision
+from kcv_train.runs.record import RunRecord, SplitIdentity
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.runtime import backend, devices
+from kcv_train.utils import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,25 +27,30 @@ class Classifier:
 
     Attributes:
         model: Uncalibrated, with the layers "logits" and "probabilities".
-        framing: The settings in `config.FRAMING`.
-        settings: Those of the run that made the model, if its folder is at hand.
-        trained_on: That run's size and fingerprint of its "train" and "validation" splits.
-        started_in: The folder that its relative paths start from.
-        note: All that the model's file says of it, such as the `metrics` of its epoch.
+        preprocessing: The settings in `config.PREPROCESSING`.
+        run: The folder and the record of the run that made the model, if they are at hand.
+        metadata: All that the model's file says of it, such as the `metrics` of its epoch.
         named: False if the class names are only placeholders: "0", "1", ...
     """
 
     model: keras.Model
     class_names: tuple[str, ...] = dataclasses.field(repr=False)
     multi_label: bool
-    framing: dict[str, Any]
+    preprocessing: dict[str, Any]
     temperature: float = 1.0
-    run_dir: str | None = None
-    settings: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
-    trained_on: dict[str, dict[str, Any]] | None = dataclasses.field(default=None, repr=False)
-    started_in: str | None = dataclasses.field(default=None, repr=False)
-    note: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    run: tuple[RunFolder, RunRecord] | None = dataclasses.field(default=None, repr=False)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     named: bool = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its run's settings, or none."""
+        return self.run[1].settings if self.run else {}
+
+    @property
+    def trained_on(self) -> dict[str, SplitIdentity]:
+        """Its run's "train" and "validation" splits, or none."""
+        return self.run[1].data if self.run else {}
 
     @functools.cached_property
     def _network(self) -> keras.Model:
@@ -57,25 +65,16 @@ class Classifier:
         """Returns the calibrated probabilities."""
         return metrics.probabilities(logits, self.multi_label, self.temperature)
 
-    def open_split(self, name: str = "validation", data: Any = None) -> Split:
-        """Returns a split of the run's own data or of `data`, labelled by our class list.
 
-        Data that has no such split but only one, as a folder of classes does, gives that one.
-        """
-        from kcv_train.inference import eval_data
-
-        return eval_data.select(self, data, name, strict=False).split
-
-
-def of_note(model: keras.Model, note: dict[str, Any], **more: Any) -> Classifier:
-    """Returns the classifier that a model and its note, as in a `.keras` file, describe."""
+def from_metadata(model: keras.Model, metadata: dict[str, Any], **more: Any) -> Classifier:
+    """Returns the classifier that a model and its metadata, as in a `.keras` file, describe."""
     return Classifier(
         model,
-        tuple(note["class_names"]),
-        note["multi_label"],
-        {name: parse(name, note[name]) for name in FRAMING},
-        note.get("temperature", 1.0),
-        note=note,
+        tuple(metadata["class_names"]),
+        metadata["multi_label"],
+        {name: parse(name, metadata[name]) for name in PREPROCESSING},
+        metadata.get("temperature", 1.0),
+        metadata=metadata,
         **more,
     )
 
@@ -85,7 +84,7 @@ def load(
     *,
     class_names: Sequence[str] | None = None,
     as_trained: bool = False,
-    **framing: Any,
+    **preprocessing: Any,
 ) -> Classifier:
     """Loads a run folder, a `.keras` file, `hf://owner/name`, a `Run` or a Keras model.
 
@@ -94,29 +93,53 @@ def load(
     Args:
         class_names: Names for the classes of a model that has none, or only numbers.
         as_trained: Keep the model's mixed precision if this machine is fast in it.
-        **framing: Settings in `config.FRAMING`, to replace the model's own.
+        **preprocessing: Settings in `config.PREPROCESSING`, to replace the model's own.
     """
     devices.prepare(Config())
-    keep = devices.find(Config(strategy="single"), 1).plan.precision if as_trained else None
+    name, model, metadata = "The model", reference, None
     more: dict[str, Any] = {}
-    if isinstance(reference, keras.Model):
-        name, model, note = "The model", reference, None
-    elif isinstance(reference, str) and reference.startswith("hf://"):
-        name, (model, note) = reference, creation.from_hub(reference)
-        more = {"named": not all(name.isdigit() for name in note["class_names"])}
-    else:
-        found = saved.find(_path(reference))
-        name, model, note = found.path, getattr(reference, "model", None), found.note
-        if model is None or saved.mixed_policy(model) not in (None, keep):
-            model = saved.model_of(found, keep)
-        if run := found.record:
-            more = {"run_dir": found.run_dir, "settings": run["settings"]}
-            more |= {"trained_on": run["data"], "started_in": run.get("started_in")}
-    if note is None:
-        model, note = foreign.adopt(model, name, framing, class_names is not None)
+    if not isinstance(reference, keras.Model):
+        found = locate.locate(name := _path(reference), "model")
+        if found.format is locate.Format.KERAS:
+            model, metadata = (
+                _saved_model(found, getattr(reference, "model", None), as_trained),
+                found.metadata,
+            )
+            more = {"run": found.run}
+        else:
+            model, metadata = creation.from_hub(name)
+            more = {"named": not all(each.isdigit() for each in metadata["class_names"])}
+    if metadata is None:
+        model, metadata = adopt.for_inference(model, name, preprocessing, class_names is not None)
         more = {"named": False}
-    classifier = _reframed(of_note(model, note, **more), framing)
+    classifier = _reframed(from_metadata(model, metadata, **more), preprocessing)
     return classifier if class_names is None else _renamed(classifier, tuple(class_names))
+
+
+def _saved_model(
+    found: locate.Located, loaded: keras.Model | None, as_trained: bool
+) -> keras.Model:
+    """`loaded` is the file's model, if a `Run` holds it already."""
+    if found.metadata and not {"class_names", *PREPROCESSING} <= found.metadata.keys():
+        raise UsageError(f"{found.path} was not trained as a classifier: it names no classes.")
+    if found.remark:
+        log.warn(found.remark)
+    fast = devices.find(Config(strategy="single"), 1).plan.precision if as_trained else "float32"
+    if loaded is not None and precision.mixed_policy(loaded) in (None, fast):
+        return loaded
+    try:
+        with backend.quick_initializers():
+            return precision.load(found.data, "float32", unless=fast)
+    except (zipfile.BadZipFile, KeyError):
+        raise UsageError(
+            f"{found.path} is damaged, or not a .keras model. {locate.KINDS}"
+        ) from None
+    except (ValueError, TypeError, OSError, ImportError, NotImplementedError) as error:
+        cause = first_sentence(root_cause(error)).split(". ")[0]
+        raise UsageError(
+            f"Keras cannot load {found.path}: {cause}. If it has layers or code of your own, load "
+            "it in Python and give the model itself."
+        ) from None
 
 
 def _path(reference: Any) -> str:
@@ -124,14 +147,14 @@ def _path(reference: Any) -> str:
         return parsers.checked(parsers.path, reference, "model")
     if isinstance(getattr(reference, "dir", None), str):
         return reference.dir
-    raise UsageError(f"A {type(reference).__name__} is not a model. {saved.KINDS}")
+    raise UsageError(f"A {type(reference).__name__} is not a model. {locate.KINDS}")
 
 
 def _reframed(classifier: Classifier, changes: dict[str, Any]) -> Classifier:
-    framing, model = classifier.framing | changes, classifier.model
-    if framing["image_size"] != classifier.framing["image_size"]:
-        model = graph.resized(model, framing["image_size"])
-    return dataclasses.replace(classifier, model=model, framing=framing)
+    preprocessing, model = classifier.preprocessing | changes, classifier.model
+    if preprocessing["image_size"] != classifier.preprocessing["image_size"]:
+        model = graph.resized(model, preprocessing["image_size"])
+    return dataclasses.replace(classifier, model=model, preprocessing=preprocessing)
 
 
 def _renamed(classifier: Classifier, names: tuple[str, ...]) -> Classifier:

@@ -1,8 +1,6 @@
 """Chooses the images to score, and knows how they relate to those that the model has seen."""
 
-import contextlib
 import dataclasses
-import io
 from typing import Any
 
 import numpy as np
@@ -10,7 +8,8 @@ import numpy as np
 from kcv_train.config import Config
 from kcv_train.data.sources import detect
 from kcv_train.data.splits import classes, opening
-from kcv_train.data.splits.stored import Part, canonical_split
+from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split
 from kcv_train.errors import UsageError
 from kcv_train.inference import matching, run_data
@@ -45,6 +44,14 @@ def select(
     if data is None or run_data.is_own(classifier, data):
         return _of_run(classifier, name or "validation", reading)
     return _of_other(classifier, data, name, strict, reading)
+
+
+def open_split(classifier: Classifier, name: str = "validation", data: Any = None) -> Split:
+    """Returns a split of the run's own data or of `data`, labelled by the model's class list.
+
+    Data that has no such split but only one, as a folder of classes does, gives that one.
+    """
+    return select(classifier, data, name, strict=False).split
 
 
 def _about(name: str, source: str, divided: bool) -> str:
@@ -148,7 +155,7 @@ def seen(classifier: Classifier, selection: Selection) -> dict[str, int] | None:
         config = run_data.config_of(classifier)
         if not all(map(run_data.is_local, filter(None, (config.data, config.validation_data)))):
             return None
-        with contextlib.redirect_stderr(io.StringIO()):  # Training has said all this.
+        with log.muted():  # Training has said all this.
             run = {role: _of_run(classifier, role, {}) for role in known}
     except UsageError:
         return None

@@ -9,6 +9,7 @@ from kcv_train.errors import NOT_FINITE, RunError, UsageError
 from kcv_train.inference import metrics, options
 from kcv_train.inference.evaluation_result import Evaluation
 from kcv_train.inference.outputs import Predictions
+from kcv_train.models import locate
 from kcv_train.utils import log
 from kcv_train.utils.text import plural, printable
 
@@ -44,18 +45,18 @@ def evaluate(
     """
     split = None if split is None else parsers.checked(parsers.text, split, "split")
     flip = parsers.checked(parsers.boolean, flip, "flip")
-    from_hub = isinstance(model, str) and model.startswith("hf://")
+    from_hub = isinstance(model, str) and model.startswith(locate.HUB)
     if from_hub and data is None:
         raise UsageError(f"Say what to score {model} on with `data`, such as --data photos/.")
-    chosen = options.settle("evaluate", batch_size=batch_size, class_names=class_names, **settings)
+    chosen = options.resolve("evaluate", batch_size=batch_size, class_names=class_names, **settings)
     from kcv_train.data.pipeline.damage import Damage
     from kcv_train.inference import classifier, eval_data, scoring
 
     loaded = classifier.load(
-        model, class_names=chosen.class_names, as_trained=True, **chosen.framing
+        model, class_names=chosen.class_names, as_trained=True, **chosen.preprocessing
     )
     reading = dict(chosen.reading)
-    usual = (loaded.settings or {}).get("max_damaged_fraction", Config().max_damaged_fraction)
+    usual = loaded.settings.get("max_damaged_fraction", Config().max_damaged_fraction)
     most_damaged = reading.pop("max_damaged_fraction", usual)
     images = eval_data.select(loaded, data, split, **reading)
     log.info(f"Scoring {printable(images.about)}: {plural(len(images.split), 'image')}.")
@@ -63,16 +64,14 @@ def evaluate(
     _warn_of_training_images(images, seen, from_hub)
 
     damage = Damage(images.split, most_damaged)
-    predictions = scoring.score(
-        loaded, images.split, chosen.batch_size, flip, damage=damage, progress=True
-    )
+    predictions = scoring.score(loaded, images.split, chosen.batch_size, flip, damage=damage)
     scores = metrics.measure(predictions, loaded.temperature)
     if not math.isfinite(scores["loss"]):
         raise RunError(NOT_FINITE)
     scores["cross_entropy"] = scores["loss"]
     scores["calibrated_cross_entropy"] = scores.pop("calibrated_loss")
     scores["loss"], definition = _training_loss(loaded, predictions)
-    as_logged = images.role == "validation" and not flip and not chosen.framing
+    as_logged = images.role == "validation" and not flip and not chosen.preprocessing
     if as_logged:
         _compare_with_log(loaded, scores)
     fitted_here = None if seen is None else seen["validation"] > 0
@@ -85,7 +84,7 @@ def evaluate(
         temperature=loaded.temperature,
         temperature_fitted_here=loaded.temperature != 1 and fitted_here,
         multi_label=loaded.multi_label,
-        image_size=loaded.framing["image_size"],
+        image_size=loaded.preprocessing["image_size"],
         flip=flip,
         damaged=damage.names,
     )
@@ -107,14 +106,14 @@ def _training_loss(classifier: "Classifier", predictions: Predictions) -> tuple[
     """Returns the loss as the model's run defined `val_loss`, and that definition."""
     import keras
 
-    settings = classifier.settings or classifier.note
+    settings = classifier.settings or classifier.metadata
     smoothing = settings.get("label_smoothing", 0.0)
     binary = classifier.multi_label or settings.get("binary_cross_entropy", False)
     loss = metrics.cross_entropy(predictions, smoothing=smoothing, binary=binary)
     definition = "binary cross-entropy" if binary else "cross-entropy"
     if smoothing:
         definition += f" with label smoothing {smoothing:g}"
-    weights = classifier.model.trainable_variables if classifier.note.get("metrics") else []
+    weights = classifier.model.trainable_variables if classifier.metadata.get("metrics") else []
     penalties = [each.regularizer(each.value) for each in weights if each.regularizer]
     if penalties:
         loss += sum(float(keras.ops.convert_to_numpy(each)) for each in penalties)
@@ -124,13 +123,12 @@ def _training_loss(classifier: "Classifier", predictions: Predictions) -> tuple[
 
 def _compare_with_log(classifier: "Classifier", scores: dict[str, Any]) -> None:
     """Explains a difference from what training logged for the same images."""
-    from kcv_train.inference import saved
+    from kcv_train.models.surgery import precision
 
-    logged = classifier.note.get("metrics", {})
-
+    logged = classifier.metadata.get("metrics", {})
     then = logged.get("val_loss")
     if then is not None and not math.isclose(then, scores["loss"], rel_tol=1e-4, abs_tol=5e-5):
-        here = saved.mixed_policy(classifier.model) or "float32"
+        here = precision.mixed_policy(classifier.model) or "float32"
         log.info(
             f"Training logged val_loss {logged['val_loss']:.4f} for these images. It used a loss "
             f"of your own, or other arithmetic than the {here} used here."

@@ -87,7 +87,7 @@ def _table(rows: list[list[str]], left: int = 1) -> list[str]:
 
 def _heading(result: Evaluation) -> list[str]:
     size = "x".join(map(str, result.image_size))
-    mirrored = ", each averaged with its mirror image" * result.flip
+    mirrored = ", each averaged with its mirror image" if result.flip else ""
     lines = [f"Scored {result.scored}: {plural(result.examples, 'image')} at {size}{mirrored}."]
     if result.damaged:
         lines.append(f"Left out: {plural(len(result.damaged), 'unreadable image')}.")

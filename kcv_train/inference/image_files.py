@@ -6,18 +6,17 @@ import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-import tensorflow as tf
 
 from kcv_train.data.pipeline.damage import Damage
-from kcv_train.data.sources import folders, fs
+from kcv_train.data.sources import folders
 from kcv_train.data.splits.types import Split
-from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
 from kcv_train.inference import scoring
 from kcv_train.inference.classifier import Classifier
-from kcv_train.inference.meter import Meter
 from kcv_train.inference.options import BATCH_SIZE
-from kcv_train.paths import is_remote
+from kcv_train.utils import fs
+from kcv_train.utils.fs import is_remote
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ def listing(paths: Iterable[str]) -> Listing:
 
 
 def _entries(path: str) -> Iterator[tuple[str, str | None]]:
-    fs.check_scheme(path)
+    fs.require_reachable(path, "paths")
     try:
         if fs.is_dir(path):
             found, lack = _under(path, set()), "no images in this folder"
@@ -58,8 +57,8 @@ def _entries(path: str) -> Iterator[tuple[str, str | None]]:
             found, lack = iter(()), "no such file or folder"
         yield next(found, (path, lack))
         yield from found
-    except tf.errors.OpError as error:
-        yield path, error.message
+    except OSError as error:
+        yield path, error.strerror
 
 
 def _under(folder: str, seen: set[str]) -> Iterator[tuple[str, str | None]]:
@@ -81,7 +80,8 @@ def _under(folder: str, seen: set[str]) -> Iterator[tuple[str, str | None]]:
 def _matches(pattern: str) -> Iterator[tuple[str, str | None]]:
     seen: set[str] = set()
     if is_remote(pattern):
-        paths = tf.io.gfile.glob(pattern)
+        with fs.gfile() as remote:
+            paths = remote.glob(pattern)
     else:
         # A folder such as "trip [2024]" stands for itself where it exists.
         folder = os.path.dirname(pattern)
@@ -112,7 +112,6 @@ def outcomes(
     classifier: Classifier,
     files: Listing,
     batch_size: int = BATCH_SIZE,
-    meter: Meter | None = None,
 ) -> Iterator[tuple[str, np.ndarray | str]]:
     """Yields each file's path with its logits, or with the reason why it cannot be read."""
     count = files.store.size
@@ -126,5 +125,3 @@ def outcomes(
         ):
             reason = damage.reasons.pop(record, "unreadable")
             yield files.path(record), logits if readable else files.problems.get(record, reason)
-        if meter:
-            meter.show(int(batch.records[-1]) + 1)

@@ -106,7 +106,7 @@ def _names_cannot_match(
     if synsets.is_imagenet(names) and synsets.is_imagenet(declared or ()):
         return True
     # The run replaced its data's names with the user's, or never had any.
-    renamed = (classifier.settings or {}).get("class_names")
+    renamed = classifier.settings.get("class_names")
     strange = all(index is None for found in attempts for index in found)
     return _are_numbers(names) or bool(renamed and strange)
 
@@ -140,7 +140,7 @@ def _base(part: Part, numbers: list[int], classifier: Classifier) -> int:
         return labels.first
     if min(numbers) <= 0 or max(numbers) == len(classifier.class_names):
         return int(min(numbers) > 0)
-    trained = (classifier.settings or {}).get("label_base")
+    trained = classifier.settings.get("label_base")
     base = labels.first if trained is None else trained
     log.info(
         f"Labels run from {min(numbers)} to {max(numbers)}; assuming that the model's first class "

@@ -3,28 +3,28 @@
 import dataclasses
 from typing import Any
 
-from kcv_train.config import FRAMING, Config, parse
+from kcv_train.config import PREPROCESSING, Config, Group, names_in, parse
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.runtime import backend
 
 BATCH_SIZE = 32
 
-_COMMON = ("batch_size", "class_names", *FRAMING, "backend")
+_COMMON = ("batch_size", "class_names", *PREPROCESSING, "backend")
 #: The fields of `Config` that each function takes.
 SETTINGS = {
     "predict": _COMMON,
-    "export": (*FRAMING, "class_names"),
-    "evaluate": (*_COMMON, "data_format", "label_base", "max_damaged_fraction"),
+    "export": (*PREPROCESSING, "class_names"),
+    "evaluate": tuple(dict.fromkeys((*_COMMON, *names_in(Group.READING)))),
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """`framing` and `reading` hold only what was given."""
+    """`preprocessing` and `reading` hold only what was given."""
 
     batch_size: int
     class_names: tuple[str, ...] | None
-    framing: dict[str, Any]
+    preprocessing: dict[str, Any]
     reading: dict[str, Any]
 
 
@@ -37,13 +37,13 @@ def checked(function: str, settings: dict[str, Any]) -> dict[str, Any]:
     return {name: parse(name, v) for name, v in settings.items() if v is not None}
 
 
-def settle(function: str, **settings: Any) -> Options:
+def resolve(function: str, **settings: Any) -> Options:
     """Checks the settings, and picks the backend."""
     given = checked(function, settings)
-    backend.settle(Config(backend=given.get("backend")))
+    backend.select(Config(backend=given.get("backend")))
     return Options(
         given.get("batch_size", BATCH_SIZE),
         given.get("class_names"),
-        {name: value for name, value in given.items() if name in FRAMING},
+        {name: value for name, value in given.items() if name in PREPROCESSING},
         {name: value for name, value in given.items() if name not in _COMMON},
     )

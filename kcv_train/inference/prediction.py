@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from kcv_train.config import parsers
 from kcv_train.errors import NOT_FINITE, RunError, UsageError
 from kcv_train.inference import options
-from kcv_train.inference.meter import Meter
+from kcv_train.utils import log
 from kcv_train.utils.text import printable
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def predict(
     """
     top = parsers.checked(parsers.integer(1), top, "top")
     stream = parsers.checked(parsers.boolean, stream, "stream")
-    chosen = options.settle("predict", batch_size=batch_size, class_names=class_names, **settings)
+    chosen = options.resolve("predict", batch_size=batch_size, class_names=class_names, **settings)
     names = _names(paths)
     from kcv_train.inference import classifier, image_files
 
@@ -104,7 +104,7 @@ def predict(
     if len(found.problems) == found.store.size:
         lack = f"{printable(found.path(0))}: {found.problems[0]}" if found.problems else "no paths"
         raise UsageError(f"There is nothing to classify ({lack}). Give image files or folders.")
-    loaded = classifier.load(model, class_names=chosen.class_names, **chosen.framing)
+    loaded = classifier.load(model, class_names=chosen.class_names, **chosen.preprocessing)
     results = _predictions(loaded, found, top, chosen.batch_size)
     return results if stream else list(results)
 
@@ -124,17 +124,15 @@ def _predictions(
 ) -> Iterator[Prediction]:
     from kcv_train.inference import image_files
 
-    meter, shares_terminal = Meter(found.store.size), sys.stdout.isatty()
-    try:
-        for path, outcome in image_files.outcomes(classifier, found, batch_size, meter):
-            if shares_terminal or isinstance(outcome, str):
-                meter.clear()
+    with log.ProgressBar("Classifying", found.store.size) as bar:
+        for path, outcome in image_files.outcomes(classifier, found, batch_size):
+            bar.update()
+            if sys.stdout.isatty():  # The caller may print each result.
+                bar.clear()
             if isinstance(outcome, str):
                 yield Prediction(path, (), outcome)
             else:
                 yield Prediction(path, _guesses(classifier, outcome, top))
-    finally:
-        meter.clear()
 
 
 def _guesses(classifier: "Classifier", logits: "np.ndarray", top: int) -> tuple[Guess, ...]:

@@ -4,7 +4,7 @@ import os
 import pathlib
 from typing import Any
 
-from kcv_train.config import Config
+from kcv_train.config import Config, Group, names_in
 from kcv_train.data.splits import holdout
 from kcv_train.data.splits.opening import identity, subset
 from kcv_train.data.splits.stored import Part
@@ -12,21 +12,17 @@ from kcv_train.data.splits.types import Split
 from kcv_train.data.stores import shard_files
 from kcv_train.errors import UsageError
 from kcv_train.inference.classifier import Classifier
-from kcv_train.paths import is_remote
-
-_READING = (
-    "data", "validation_data", "data_format", "train_split", "validation_fraction", "label_base",
-    "class_names",
-)  # fmt: skip
+from kcv_train.runs import record
+from kcv_train.utils.fs import is_remote
 
 
 def _located(path: str, classifier: Classifier) -> str:
     """Finds a path that is relative to where training began. Moved, it may be above the run."""
-    run_dir = classifier.run_dir or ""
-    if is_remote(path) or os.path.isabs(path):
+    if classifier.run is None or is_remote(path) or os.path.isabs(path):
         return path
+    run_dir, started_in = classifier.run[0].dir, classifier.run[1].started_in
     above = () if is_remote(run_dir) else pathlib.Path(run_dir).absolute().parents
-    places = (os.path.join(base, path) for base in (classifier.started_in, *above) if base)
+    places = (os.path.join(base, path) for base in (started_in, *above) if base)
     found = next(filter(is_local, places), path)
     return path if os.path.abspath(path) == os.path.normpath(found) else found
 
@@ -41,13 +37,14 @@ def is_local(path: str) -> bool:
 
 def config_of(classifier: Classifier) -> Config:
     """Returns the settings with which the run read its data."""
-    if classifier.settings is None or classifier.run_dir is None:
+    if classifier.run is None:
         raise UsageError("This model is not in a run folder, so it has no data. Give --data PATH.")
-    settings = {name: classifier.settings[name] for name in _READING}
+    names = ("data", *names_in(Group.SPLITS, Group.READING))
+    settings = {name: value for name, value in classifier.settings.items() if name in names}
     for name in ("data", "validation_data"):
         if (path := settings[name]) is None:
             continue
-        if path.startswith("<") and path.endswith(" in memory>"):
+        if record.was_in_memory(path):
             raise UsageError("The run's data was in memory, so it is not stored. Give `data`.")
         settings[name] = _located(path, classifier)
     return Config(**settings)
@@ -64,7 +61,7 @@ def is_own(classifier: Classifier, data: Any) -> bool:
 
 def role_of(classifier: Classifier, split: Split) -> str | None:
     """Returns "train" or "validation" if this is exactly that split of the run."""
-    known = classifier.trained_on or {}
+    known = classifier.trained_on
     alike = [role for role, each in known.items() if each["examples"] == len(split)]
     # A stream's identity is only its size.
     return next(

@@ -11,9 +11,9 @@ from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.splits.types import Split
 from kcv_train.errors import advising_on_memory
 from kcv_train.inference.classifier import Classifier
-from kcv_train.inference.meter import Meter
 from kcv_train.inference.options import BATCH_SIZE
 from kcv_train.inference.outputs import Predictions
+from kcv_train.utils import log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,7 @@ def batches(
 ) -> Iterator[Batch]:
     """Yields the split in storage order. With `flip`, logits are the mean over both mirrorings."""
     batch_size = min(batch_size, len(split))
-    pipeline = Pipeline(split, Config(**classifier.framing), batch_size)
-    pipeline.damage = damage
+    pipeline = Pipeline(split, Config(**classifier.preprocessing), batch_size, damage=damage)
     advice = f"A batch of {batch_size} does not fit in device memory. Lower --batch_size."
     for step, (images, labels, weights) in enumerate(pipeline.evaluation().as_numpy_iterator()):
         records = split.records[step * batch_size : (step + 1) * batch_size]
@@ -51,7 +50,6 @@ def score(
     flip: bool = False,
     *,
     damage: Damage | None = None,
-    progress: bool = False,
 ) -> Predictions:
     """Returns the logits of every readable example.
 
@@ -65,9 +63,8 @@ def score(
     columns = np.arange(len(names)) if own == names else np.array([names.index(n) for n in own])
     logits = np.empty((len(split), len(names)), np.float32)
     labels = np.zeros(logits.shape, np.uint8) if multi_label else np.zeros(len(split), np.int32)
-    records, kept, seen = np.empty(len(split), np.int64), 0, 0
-    meter = Meter(len(split), progress)
-    try:
+    records, kept = np.empty(len(split), np.int64), 0
+    with log.ProgressBar("Scoring", len(split)) as bar:
         for batch in batches(classifier, split, batch_size, flip, damage):
             damage.check()
             good = batch.readable
@@ -77,8 +74,6 @@ def score(
                 labels[rows, columns] = batch.labels[good]
             else:
                 labels[rows] = columns[batch.labels[good].argmax(1)]
-            kept, seen = rows.stop, seen + len(good)
-            meter.show(seen)
-    finally:
-        meter.clear()
+            kept = rows.stop
+            bar.update(len(good))
     return Predictions(logits[:kept], labels[:kept], records[:kept], names, multi_label)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kcv_train.config import Config, parsers
+from kcv_train.data.splits.names import split_in
 from kcv_train.errors import UsageError
 from kcv_train.recipe import Values
 from kcv_train.training import plan
@@ -63,10 +64,14 @@ def rate_warning(config: Config, replicas: int) -> str | None:
     )
 
 
+def adapt(given: Values, options: Values) -> Values:
+    """Readers take a file's split from its name, but `rec_train` trains whatever it is called."""
+    named = split_in(os.path.basename(options["rec_train"] or ""))
+    return {} if named in (None, "train") else {"train_split": named}
+
+
 def around(config: Config, options: Values, train: Callable[..., Any]) -> Any:
     import keras
-
-    from kcv_train.data.splits.stored import split_in
 
     class RateCheck(keras.callbacks.Callback):
         def on_train_begin(self, logs: Any = None) -> None:
@@ -74,8 +79,4 @@ def around(config: Config, options: Values, train: Callable[..., Any]) -> Any:
             if warning := rate_warning(resolved, self.model.devices.plan.replicas):
                 log.warn(warning)
 
-    # Readers take a file's split from its name, but `rec_train` trains whatever it is called.
-    named = split_in(os.path.basename(options["rec_train"] or ""))
-    if named not in (None, "train") and not config.train_split:
-        config = config.replace(train_split=named)
     return train(config, [RateCheck()])

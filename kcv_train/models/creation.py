@@ -1,49 +1,51 @@
 """From settled settings to a model with its pretrained weights and its head."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import KerasTensor
 
-from kcv_train.config import FRAMING, Config
-from kcv_train.errors import UsageError
-from kcv_train.models import model_settings, registry, weights_index
-from kcv_train.models.architectures import applications, common, keras_cv_hub, vit
-from kcv_train.models.surgery import adopt as owns
-from kcv_train.models.surgery import graph, heads
-from kcv_train.models.surgery.heads import Trained
+from kcv_train._compat import keras_internals
+from kcv_train.config import PREPROCESSING, Config
+from kcv_train.errors import UsageError, first_sentence
+from kcv_train.models import locate, model_settings, registry
+from kcv_train.models.architectures import common, keras_cv_hub
+from kcv_train.models.family import Pretrained
+from kcv_train.models.surgery import adopt, graph, heads, precision
+from kcv_train.models.surgery.heads import PretrainedHead
 from kcv_train.models.weights import hub, hub_config, keras_weights, pretrained, torch_weights
 from kcv_train.models.weights.hub_config import Published
 from kcv_train.models.weights.pretrained import KerasFile
-
-#: Logits from pretrained layers and a new classifier, and the head that came with the weights.
-Start = tuple[KerasTensor, Trained]
+from kcv_train.utils import log
 
 _IMAGENET_NAMES = "hf://microsoft/resnet-50"  # Its configuration lists them; timm's do not.
 
 
 def create(
-    config: Config, class_names: Sequence[str], multi_label: bool, own: owns.Own | None = None
+    config: Config, class_names: Sequence[str], multi_label: bool, own: adopt.Own | None = None
 ) -> keras.Model:
     """Returns the model of settled settings, or one made from the user's `own` model or builder."""
     images, classes = common.images(config.image_size), len(class_names)
     if own is None:
         logits, trained = _start(config, images, classes)
     else:
-        instance = owns.instance(own, images, classes, config.model_kwargs)
-        logits, trained = owns.classifier(instance, images, classes)
-    name = owns.NAME if own is not None else str(config.model_name)
+        instance = adopt.instance(own, images, classes, config.model_kwargs)
+        logits, trained = adopt.for_training(instance, images, classes)
+    name = adopt.NAME if own is not None else str(config.model_name)
     model = registry.finish(images, heads.shaped(logits, config), name, multi_label)
     heads.restore(model, trained, class_names)
     return model
 
 
 def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
-    """Returns a classifier of the Hub, whole, and the note that a saved model would have."""
-    weights = hub_config.from_hub(reference)
-    size = weights.framing.get("image_size", 224)
-    config = model_settings.settle(Config(pretrained=reference, image_size=size))
+    """Returns a classifier in the Hub's format, whole, and the metadata that ours would have."""
+    weights = pretrained.find(reference, None)
+    if not isinstance(weights, Published) or weights.model_name is None:
+        raise UsageError(f"{reference} holds weights but no model. {locate.KINDS}")
+    size = weights.preprocessing.get("image_size", 224)
+    config = model_settings.resolve(Config(pretrained=reference, image_size=size))
     if not (classes := torch_weights.count_classes(weights.file)):
         raise UsageError(
             f"{reference} has no classifier. Train one: kcv-train train --pretrained {reference} "
@@ -57,8 +59,8 @@ def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
     model = create(config, own if len(own) == len(set(own)) == classes else numbers, False)
     # ImageNet has two classes called "crane".
     unique = [f"{name} ({i})" if name in names[:i] else name for i, name in enumerate(names)]
-    framing = {name: getattr(config, name) for name in FRAMING}
-    return model, {"class_names": unique, "multi_label": False, "metrics": {}, **framing}
+    preprocessing = {name: getattr(config, name) for name in PREPROCESSING}
+    return model, {"class_names": unique, "multi_label": False, "metrics": {}, **preprocessing}
 
 
 def _imagenet_names() -> tuple[str, ...] | None:
@@ -68,28 +70,27 @@ def _imagenet_names() -> tuple[str, ...] | None:
         return None
 
 
-def _start(config: Config, images: KerasTensor, classes: int) -> Start:
+def _start(config: Config, images: KerasTensor, classes: int) -> Pretrained:
     name, kwargs = str(config.model_name), config.model_kwargs
     weights = pretrained.find(config.pretrained, name)
     if isinstance(weights, Published):
         return _from_published(weights, config, images, classes)
     if weights and weights.model_name:
         return _from_saved(weights, config, images, classes)
-    usual, trained = config.pretrained is True, Trained()
-    if name.startswith(weights_index.KERAS_HUB):
+    usual, trained = config.pretrained is True, PretrainedHead()
+    if name.startswith(keras_cv_hub.KERAS_HUB):
         scaled, classifier = keras_cv_hub.keras_hub_classifier(name, images, usual, kwargs)
-        logits, trained = owns.classifier(classifier, scaled, classes)
-        trained = trained if usual else Trained()
-    elif usual and name in weights_index.KERAS_CV_WEIGHTS:
-        logits = registry.apply(name, images, classes, kwargs, pretrained=True)
+        logits, trained = adopt.for_training(classifier, scaled, classes)
+        trained = trained if usual else PretrainedHead()
+    elif usual and (found := registry.architecture(name)) and found.apply_pretrained:
+        build = functools.partial(registry.apply, name, images, classes, kwargs)
+        return found.apply_pretrained(config, images, build)
     else:
         logits = registry.apply(name, images, classes, kwargs)
-        if usual:
-            trained = _from_applications(config, images, logits)
     if weights:
-        head = keras_weights.load(images, logits, weights.file, _misfit(config))
+        head = keras_weights.load(images, logits, weights.source.path, _misfit(config))
         is_imagenet = len(head) == 1 and len(head[0][1]) == len(heads.IMAGENET)
-        trained = Trained(head, heads.IMAGENET if is_imagenet else None)
+        trained = PretrainedHead(head, heads.IMAGENET if is_imagenet else None)
     return logits, trained
 
 
@@ -97,43 +98,40 @@ def _misfit(config: Config) -> str:
     return f"{config.pretrained} does not fit {config.model_name}"
 
 
-def _from_applications(config: Config, images: KerasTensor, logits: KerasTensor) -> Trained:
-    name, size = str(config.model_name), config.image_size
-    top = not config.flatten_features and (size == (224, 224) or not name.startswith("VGG"))
-    donor = applications.with_imagenet_weights(name, size, config.model_kwargs, top)
-    values = keras_weights.values_of(donor.layers)
-    head = keras_weights.load(images, logits, values, f"Keras's weights do not fit {name}")
-    return Trained(head, heads.IMAGENET)
-
-
-def _from_published(weights: Published, config: Config, images: KerasTensor, classes: int) -> Start:
+def _from_published(
+    weights: Published, config: Config, images: KerasTensor, classes: int
+) -> Pretrained:
     name = str(config.model_name)
-    if name not in weights_index.HUB_WEIGHTS:
-        raise UsageError(
-            f"{_misfit(config)}: safetensors files load into our ResNets, ViTs and DINOv2 only."
-        )
-    ours = {**weights.options, "initializer": "zeros"} if name in vit.SHAPES else {}
+    family = registry.family_of(name)
+    if family is None or family.torch is None:
+        titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
+        raise UsageError(f"{_misfit(config)}: safetensors files load only into: {titles}.")
+    ours = {**weights.options, **family.torch.options}
     logits = registry.apply(name, images, classes, config.model_kwargs, **ours)
-    backbone = keras.Model(images, graph.before(logits), name=name)
+    backbone = keras.Model(images, keras_internals.input_of(logits), name=name)
     if weights.normalisation:
         scaling = backbone.get_layer("normalised")
         scaling.scale, scaling.offset = common.standardising(*weights.normalisation)
-    return logits, Trained(torch_weights.load(backbone, weights.file), weights.class_names)
+    head = torch_weights.load(backbone, weights.file, family.torch.renames)
+    return logits, PretrainedHead(head, weights.class_names)
 
 
-def _from_saved(weights: KerasFile, config: Config, images: KerasTensor, classes: int) -> Start:
+def _from_saved(
+    weights: KerasFile, config: Config, images: KerasTensor, classes: int
+) -> Pretrained:
+    if weights.source.remark:
+        log.warn(weights.source.remark)
     try:
-        saved = keras.saving.load_model(weights.file, compile=False)
+        saved = precision.load(weights.source.data, keras.config.dtype_policy().name)
     except Exception as error:
         raise UsageError(
-            f"{weights.file} cannot be loaded ({graph.cause(error)}). If it has layers of your "
-            "own, import them first."
+            f"{config.pretrained} cannot be loaded ({first_sentence(error)}). If it has layers of "
+            "your own, import them first."
         ) from None
-    for layer in saved._flatten_layers():
+    for layer in keras_internals.all_layers(saved):
         layer.trainable = True  # What the earlier run froze is no concern of this one.
-    graph.adopt_precision(saved)
     old = saved.get_layer("logits")
-    trained = Trained(keras_weights.values_of(heads.layers_of(saved)), weights.class_names)
+    trained = PretrainedHead(keras_weights.values_of(heads.layers_of(saved)), weights.class_names)
     features, rate = heads.bare(old.output)
     backbone = keras.Model(saved.inputs[0], features, name=saved.name)
     if config.model_kwargs:

@@ -4,32 +4,32 @@ from typing import Any
 
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
-from kcv_train.models import registry, weights_index
-from kcv_train.models.architectures import keras_cv_hub, vit
+from kcv_train.models import registry
+from kcv_train.models.architectures import keras_cv_hub
 from kcv_train.models.surgery import adopt
 from kcv_train.models.weights import pretrained
 from kcv_train.models.weights.hub_config import Published
 from kcv_train.utils import log
 
-_FRAMING = {"resize_mode": "crop", "eval_crop": 1.0, "eval_interpolation": "bicubic"}
+_PREPROCESSING = {"resize_mode": "crop", "eval_crop": 1.0, "eval_interpolation": "bicubic"}
 
 
-def settle(config: Config, own_model: adopt.Own | None = None) -> Config:
-    """Returns the settings with the model's canonical name and no framing setting left at None.
+def resolve(config: Config, own_model: adopt.Own | None = None) -> Config:
+    """Returns the settings with the model's canonical name and its preprocessing filled in.
 
     Hub weights are downloaded here; those of Keras, KerasCV and KerasHub when the model is built.
     """
     if own_model is not None:
         return _framed(config.replace(model_name=adopt.NAME, pretrained=_own_weights(config)), {})
     name = config.model_name and _canonical(config.model_name, config.pretrained)
-    if config.pretrained is True and name and not weights_index.has_weights(name):
+    if config.pretrained is True and name and not registry.default_weights(name):
         raise UsageError(
             f"We know no pretrained weights for {name}. Give some with --pretrained PATH, or "
             "train from scratch with --nopretrained."
         )
     weights = pretrained.find(config.pretrained, name)
     if weights and name and isinstance(weights, Published):  # No PyTorch weights fit Keras's.
-        name = f"{name}_v1b" if f"{name}_v1b" in weights_index.HUB_WEIGHTS else name
+        name = registry.find_for_torch(name) or name
     theirs = weights.model_name if weights else None
     if name and theirs and registry.layer_name(name) != registry.layer_name(theirs):
         raise UsageError(
@@ -40,7 +40,7 @@ def settle(config: Config, own_model: adopt.Own | None = None) -> Config:
         why = f" {config.pretrained} does not say which it is for." if weights else ""
         raise UsageError(f"Name a model with `model_name`, such as --model_name ResNet50V2.{why}")
     _check(name, config, whole=isinstance(weights, pretrained.KerasFile) and bool(theirs))
-    return _framed(config.replace(model_name=name), weights.framing if weights else {})
+    return _framed(config.replace(model_name=name), weights.preprocessing if weights else {})
 
 
 def _canonical(name: str, weights: bool | str) -> str:
@@ -63,19 +63,20 @@ def _own_weights(config: Config) -> bool | str:
 
 def _check(name: str, config: Config, whole: bool) -> None:
     """`whole`: the weights come with their architecture, which we may not know by name."""
-    if name.startswith(weights_index.KERAS_HUB) or name in keras_cv_hub.architectures():
+    if name.startswith(keras_cv_hub.KERAS_HUB):
         keras_cv_hub.require(name)
-    if name in registry.names():
+    if family := registry.family_of(name):
+        family.require(name)
         registry.check_options(name, config.model_kwargs)
     elif whole and config.model_kwargs:
         raise UsageError(f"The saved {name} cannot be built anew, so leave out `model_kwargs`.")
-    if shape := vit.SHAPES.get(name):
+    if family and (patch := family.architectures[name].patch_size):
         sides = (*config.image_size, *(config.train_image_size or ()), *config.progressive_sizes)
-        if side := next((x for x in sides if x % shape.patch and x > shape.patch), None):
-            seen = side - side % shape.patch
+        if side := next((x for x in sides if x % patch and x > patch), None):
+            seen = side - side % patch
             log.warn(
-                f"{name} has patches of {shape.patch} pixels, so it sees {seen} of {side}. "
-                f"A size of {seen} or {seen + shape.patch} wastes none."
+                f"{name} has patches of {patch} pixels, so it sees {seen} of {side}. "
+                f"A size of {seen} or {seen + patch} wastes none."
             )
 
 
@@ -84,5 +85,5 @@ def _framed(config: Config, asked: dict[str, Any]) -> Config:
         asked = {**asked, "eval_crop": 1.0}  # Their crop belongs to their way of resizing.
     if asked.get("eval_interpolation") not in ("bilinear", "bicubic"):
         asked = {**asked, "eval_interpolation": "bicubic"}
-    unset = [name for name in _FRAMING if getattr(config, name) is None]
-    return config.replace(**{name: asked.get(name, _FRAMING[name]) for name in unset})
+    unset = [name for name in _PREPROCESSING if getattr(config, name) is None]
+    return config.replace(**{name: asked.get(name, _PREPROCESSING[name]) for name in unset})

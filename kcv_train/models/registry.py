@@ -1,12 +1,12 @@
 """The models that can be asked for by name, and what they all have in common."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from kcv_train.errors import UsageError, did_you_mean
-from kcv_train.models import weights_index
+from kcv_train.errors import UsageError, did_you_mean, first_sentence
 from kcv_train.models.architectures import (
     applications,
     common,
@@ -16,42 +16,82 @@ from kcv_train.models.architectures import (
     vit,
     yolo,
 )
-from kcv_train.models.architectures.common import Architecture
-from kcv_train.models.surgery import graph
+from kcv_train.models.architectures.keras_cv_hub import KERAS_HUB
+from kcv_train.models.family import Architecture, Family
 
-#: What `kcv-train models` calls each file's models.
-FAMILIES = {
-    "ResNet v1b": resnet.architectures,
-    "Vision transformers": vit.architectures,
-    "YOLOv5 classifiers": yolo.architectures,
-    "For 28 to 32 pixels": small.architectures,
-    "keras.applications": applications.architectures,
-    "KerasCV (needs the keras-cv extra)": keras_cv_hub.architectures,
-}
-
-
-def _architectures() -> dict[str, Architecture]:
-    return {name: each for family in FAMILIES.values() for name, each in family().items()}
+#: A new family is a file in `architectures/` and an entry here.
+FAMILIES = [
+    resnet.FAMILY,
+    vit.FAMILY,
+    yolo.FAMILY,
+    small.FAMILY,
+    applications.FAMILY,
+    keras_cv_hub.FAMILY,
+]
 
 
 def names() -> list[str]:
-    """Returns the name of every model."""
-    return sorted(_architectures())
+    return sorted(name for family in FAMILIES for name in family.architectures)
+
+
+def family_of(name: str) -> Family | None:
+    return next((family for family in FAMILIES if name in family.architectures), None)
+
+
+def architecture(name: str) -> Architecture | None:
+    family = family_of(name)
+    return family.architectures[name] if family else None
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-_/\s]", "", name.lower().removesuffix(".pt"))
+
+
+def _find(spelling: str, family: Family, aliases: Mapping[str, str]) -> str | None:
+    plain = _plain(spelling)
+    for pattern, template in aliases.items():
+        if found := re.fullmatch(pattern, plain):
+            plain = found.expand(template)
+    return next((name for name in family.architectures if _plain(name) == plain), None)
+
+
+def find(spelling: str) -> str | None:
+    """Returns our name for a model, given ours or another library's. Case, - and _ are ignored."""
+    if spelling.startswith(KERAS_HUB):
+        return spelling
+    return next(filter(None, (_find(spelling, each, each.aliases) for each in FAMILIES)), None)
+
+
+def find_for_torch(spelling: str) -> str | None:
+    """Returns our name for the model that takes PyTorch weights of this name."""
+    found = (_find(spelling, f, {**f.aliases, **f.torch.aliases}) for f in FAMILIES if f.torch)
+    return next(filter(None, found), None)
 
 
 def check_name(name: str) -> str:
-    """Returns a model's name as we spell it, forgiving case, "-" and "_". Builds nothing."""
-    if name.startswith(weights_index.KERAS_HUB):
-        return name
-    known = names()
-    spellings = {
-        weights_index.key(f"{each}Backbone"): each for each in keras_cv_hub.architectures()
-    }
-    spellings.update({weights_index.key(each): each for each in known})
-    if found := spellings.get(weights_index.key(name)):
+    """Like `find`, but an unknown name is an error."""
+    if found := find(name):
         return found
-    hint = did_you_mean(name, known) or " `kcv-train models` lists them."
+    hint = did_you_mean(name, names()) or " `kcv-train models` lists them."
     raise UsageError(f"There is no model named {name!r}.{hint}")
+
+
+def default_weights(name: str) -> str | None:
+    """Returns `Architecture.weights`: what `pretrained=True` loads for a model, if anything."""
+    if name.startswith(KERAS_HUB):
+        return "the preset's (a name, handle or folder)"
+    found = architecture(find(name) or name)
+    return found.weights if found else None
+
+
+def listing() -> str:
+    """Returns the text of `kcv-train models`."""
+    groups = {family.title: list(family.architectures) for family in FAMILIES}
+    groups["KerasHub (needs the keras-hub extra)"] = [f"{KERAS_HUB}PRESET"]
+    lines = [f"{'--model_name':22}Weights of --pretrained"]
+    for title, models in groups.items():
+        lines += ["", title, *(f"  {name:20}{default_weights(name) or 'none'}" for name in models)]
+    return "\n".join(lines)
 
 
 def build(
@@ -81,15 +121,17 @@ def apply(
 ) -> keras.KerasTensor:
     """Returns a new model's logits. `ours` are arguments that need not be among its options."""
     check_options(name, kwargs)
+    found = architecture(name)
+    assert found is not None
     try:
-        return _architectures()[name].apply(images, num_classes, **kwargs, **ours)
+        return found.apply(images, num_classes, **kwargs, **ours)
     except UsageError:
         raise
     except (ValueError, TypeError) as error:
         given = f" with model_kwargs={kwargs}" if kwargs else ""
         raise UsageError(
             f"{name} cannot be built for {images.shape[1]}x{images.shape[2]} images{given}: "
-            f"{graph.cause(error)}. Change `image_size`{' or `model_kwargs`' if kwargs else ''}."
+            f"{first_sentence(error)}. Change `image_size`{' or `model_kwargs`' if kwargs else ''}."
         ) from error
 
 
@@ -107,7 +149,7 @@ def layer_name(name: str) -> str:
 
 
 def check_options(name: str, kwargs: dict[str, Any]) -> None:
-    options = _architectures()[name].options
+    options = found.options if (found := architecture(name)) else ()
     accepted = f"It takes: {', '.join(options)}." if options else "It takes none."
     for key in kwargs:
         if key in applications.SET_BY_US and key not in options:

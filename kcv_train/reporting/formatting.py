@@ -8,6 +8,7 @@ from typing import Any
 from markupsafe import Markup, escape
 
 from kcv_train.utils import text
+from kcv_train.utils.text import clip
 
 _ABSENT = "\N{EN DASH}"
 
@@ -17,13 +18,6 @@ def visible(value: Any) -> Any:
     if isinstance(value, str) and not isinstance(value, Markup):
         return text.printable(value)
     return value
-
-
-def clip(text: str, most: int = 120) -> str:
-    """Shortens a name in the middle, since names often differ only at their end."""
-    if len(text) <= most:
-        return text
-    return f"{text[: most * 2 // 3]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 3) :]}"
 
 
 def prose(text: str) -> Markup:

@@ -37,10 +37,9 @@ def description(run: StoredRun) -> list[str]:
     if run.class_names:
         start = "pretrained" if settings.get("pretrained") else "from scratch"
         parts.append(f"{formatting.setting(settings.get('model_name'))}, {start}")
-        kind = ", multi-label" if run.record.get("multi_label") else ""
+        kind = ", multi-label" if run.record.multi_label else ""
         parts.append(plural(len(run.class_names), "class") + kind)
-        if examples := run.record.get("data", {}).get("train", {}).get("examples"):
-            parts.append(plural(examples, "training image"))
+        parts.append(plural(run.record.data["train"]["examples"], "training image"))
         if size := settings.get("image_size"):
             parts.append("{}\N{MULTIPLICATION SIGN}{} px".format(*size))
     return parts
@@ -63,25 +62,29 @@ def _scores(run: StoredRun) -> list[Figure]:
     validation = run.validation or {}
     # A sample's measures are not those that the run logged.
     measures = {} if validation.get("sampled_from") else validation.get("measures", {})
-    name = "mAP" if run.metric == "map" else "top-1"
-    examples = measures.get("examples") or run.record["data"]["validation"]["examples"]
+    name = "mAP" if run.record.metric == "map" else "top-1"
+    examples = measures.get("examples") or run.record.data["validation"]["examples"]
     remark = f"on {plural(examples, 'image')}"
-    if run.metric == "accuracy" and (interval := measures.get("top1_interval")):
+    if run.record.metric == "accuracy" and (interval := measures.get("top1_interval")):
         remark += ", 95% interval {} to {}".format(*map(formatting.percent, interval))
     found = [
-        Figure(f"Validation {name}", formatting.percent(best.get(f"val_{run.metric}")), remark)
+        Figure(
+            f"Validation {name}", formatting.percent(best.get(f"val_{run.record.metric}")), remark
+        )
     ]
     if test:
         found.append(
-            Figure(f"Test {name}", formatting.percent(test.get(run.metric)), "the test split")
+            Figure(
+                f"Test {name}", formatting.percent(test.get(run.record.metric)), "the test split"
+            )
         )
-    if run.metric == "map":
+    if run.record.metric == "map":
         found.append(
             Figure("Macro F1", formatting.percent(best.get("val_f1")), "at a threshold of 0.5")
         )
     elif len(run.class_names) > 5:
         found.append(Figure("Top-5", formatting.percent(best.get("val_top5_accuracy"))))
-    if run.metric == "accuracy" and measures:
+    if run.record.metric == "accuracy" and measures:
         balanced = formatting.percent(measures["balanced_accuracy"])
         found.append(Figure("Balanced accuracy", balanced, "mean recall"))
     found.append(Figure("Validation loss", formatting.number(best.get("val_loss"))))
@@ -94,7 +97,7 @@ def remarks(run: StoredRun) -> list[str]:
     if not best:
         return []
     measures = (run.validation or {}).get("measures")
-    if measures and run.metric == "accuracy":
+    if measures and run.record.metric == "accuracy":
         commonest = max(each["support"] for each in measures["per_class"]) / measures["examples"]
         if measures["top1_interval"][0] <= commonest:
             found.append(

@@ -14,19 +14,19 @@ from markupsafe import Markup
 
 import kcv_train
 from kcv_train.errors import reason
-from kcv_train.paths import join
-from kcv_train.reporting import curves, files, formatting, headline, snapshot, speed, tables
+from kcv_train.reporting import curves, formatting, headline, snapshot, speed, tables
 from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runs import file_names
+from kcv_train.utils import fs, log
+from kcv_train.utils.fs import join
 from kcv_train.utils.text import plural
-
-NAME = "report.html"
 
 
 def write_safely(run_dir: str) -> str | None:
     """Writes a run's page from its stored evidence. Returns its path, or warns and gives None."""
-    with files.harmless(f"write {NAME}"):
-        path = join(run_dir, NAME)
-        files.write(path, of_run(snapshot.read(run_dir)).encode())
+    with log.warning_on_error(f"write {file_names.REPORT}"):
+        path = join(run_dir, file_names.REPORT)
+        fs.write(path, of_run(snapshot.read(run_dir)).encode())
         return path
     return None
 
@@ -66,10 +66,7 @@ def of_run(run: StoredRun) -> str:
 
 def of_comparison(runs: Sequence[StoredRun]) -> str:
     names = _distinct_names(runs)
-    validated = {
-        json.dumps([run.class_names, (run.record.get("data") or {}).get("validation")])
-        for run in runs
-    }
+    validated = {json.dumps([run.class_names, run.record.data.get("validation")]) for run in runs}
     return _render(
         "comparison.html",
         runs=runs,

@@ -1,7 +1,5 @@
 """What a run stores in `report/`, so that its page needs neither the data nor the model again."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,28 +8,28 @@ from PIL import Image
 
 from kcv_train.data.splits.balance import class_counts
 from kcv_train.inference.outputs import Predictions
-from kcv_train.paths import join
-from kcv_train.reporting import files, report_images, scores
+from kcv_train.reporting import report_images, scores
+from kcv_train.runs import file_names
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.utils import fs, log
 
 if TYPE_CHECKING:
     from kcv_train.data.splits.types import Split, Splits
 
-FORMAT_VERSION = 1
 #: Training images that `at_start` shows.
 AUGMENTED = 18
 Evidence = dict[str, Any]
 
 
 def at_start(
-    run_dir: str,
+    folder: RunFolder,
     images: np.ndarray,
     labels: np.ndarray,
-    class_names: Sequence[str],
     splits: "Splits",
     findings: Sequence[str],
 ) -> None:
     """Writes `augmented.png` and `report/start.json`, from the first training batches."""
-    with files.harmless("store the augmented images for the report"):
+    with log.warning_on_error("store the augmented images for the report"):
         pixels = np.clip(np.asarray(images[:AUGMENTED]), 0, 255).astype(np.uint8)
         shown = [Image.fromarray(image) for image in pixels]
         shares = [_shares(row) for row in np.asarray(labels[:AUGMENTED])]
@@ -46,23 +44,24 @@ def at_start(
             "train_counts": None if counts is None else counts.tolist(),
             "findings": list(findings),
         }
-        _store(run_dir, "start", stored)
-        captions = [[_caption(class_names, *part) for part in parts] for parts in shares]
-        files.write(join(run_dir, "augmented.png"), report_images.grid(shown, captions))
+        folder.write_report_data("start", stored)
+        captions = [
+            [_caption(splits.train.class_names, *part) for part in parts] for parts in shares
+        ]
+        fs.write(folder.path(file_names.AUGMENTED), report_images.grid(shown, captions))
 
 
 def at_end(
-    run_dir: str,
+    folder: RunFolder,
     split: "Split",
     predictions: Predictions,
     temperature: float,
     temperature_note: str,
 ) -> None:
     """Writes `report/validation.json`, from the best model. `metrics.csv` must be complete."""
-    with files.harmless("store the validation results for the report"):
+    with log.warning_on_error("store the validation results for the report"):
         stored = of_validation(split, predictions, temperature, temperature_note)
-        history = digest(files.read(join(run_dir, "metrics.csv")))
-        _store(run_dir, "validation", {"history": history, **stored})
+        folder.write_report_data("validation", {"history": folder.history_digest(), **stored})
 
 
 def of_validation(
@@ -73,27 +72,13 @@ def of_validation(
     examples = [*found["mistakes"], *found["sample"]]
     rows = {int(predictions.records[each["row"]]): each["row"] for each in examples}
     thumbnails = {}
-    with files.harmless("read the validation images for the report"):
+    with log.warning_on_error("read the validation images for the report"):
         labels = {record: predictions.labels[row] for record, row in rows.items()}
         thumbnails = report_images.thumbnails(split, labels)
     for example in examples:
         record = int(predictions.records[example.pop("row")])
         example.update(name=split.store.describe(record), picture=thumbnails.get(record))
     return {**found, "temperature": float(temperature), "temperature_note": temperature_note}
-
-
-def read(run_dir: str, name: str) -> Evidence | None:
-    return files.read_json(join(run_dir, "report", f"{name}.json"), FORMAT_VERSION)
-
-
-def digest(metrics_csv: bytes | None) -> str:
-    """Ties evidence to the epochs trained, since a finished run can be continued."""
-    return hashlib.sha256(metrics_csv or b"").hexdigest()[:16]
-
-
-def _store(run_dir: str, name: str, evidence: Evidence) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **evidence})
-    files.write(join(run_dir, "report", f"{name}.json"), text.encode())
 
 
 def _shares(label: np.ndarray) -> list[tuple[int, float]]:

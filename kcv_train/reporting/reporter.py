@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from kcv_train.config import Config, parsers
-from kcv_train.errors import UsageError, reason
-from kcv_train.paths import is_remote, join
-from kcv_train.reporting import files, page, report_data, snapshot
+from kcv_train.errors import RunError, UsageError, reason
+from kcv_train.reporting import page, report_data, snapshot
 from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runs import file_names
 from kcv_train.runtime import backend
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
+from kcv_train.utils.fs import is_remote, join
 
 #: An unfinished run is scored on a sample of at most so many validation images.
 MOST_SCORED = 5000
@@ -42,26 +43,28 @@ def write(runs: Sequence[Any], output: Any, spare_accelerators: bool = False) ->
         raise UsageError('Name a run folder: report("runs/finetune").')
     folders = [parsers.checked(parsers.path, getattr(run, "dir", run), "run") for run in runs]
     if any(is_remote(str(path)) for path in (*folders, output)):
-        backend.settle(Config())  # TensorFlow will read them, and loading it fixes the backend.
+        backend.select(Config())  # TensorFlow will read them, and loading it fixes the backend.
     found = [snapshot.read(folder) for folder in folders]
     path = _destination(found, output)
-    if (old := files.read(path)) and b"<footer>Made by kcv_train" not in old:
+    fs.require_reachable(path, "output")
+    if (old := fs.read_if_exists(path)) and b"<footer>Made by kcv_train" not in old:
         raise UsageError(f"{path} is not a report, and would be overwritten. Change `output`.")
     if len(found) > 1:
         html = page.of_comparison(found)
     else:
         html = page.of_run(_with_scores(found[0], spare_accelerators))
     try:
-        files.write(path, html.encode())
-    except OSError as error:
+        fs.make_dirs(os.path.dirname(path))
+        fs.write(path, html.encode())
+    except (OSError, RunError) as error:
         raise UsageError(
-            f"Cannot write {path} ({error.strerror}). Choose another `output`."
+            f"Cannot write {path} ({reason(error)}). Choose another `output`."
         ) from None
     return path
 
 
 def _destination(runs: Sequence[StoredRun], output: Any) -> str:
-    name = "comparison.html" if len(runs) > 1 else page.NAME
+    name = "comparison.html" if len(runs) > 1 else file_names.REPORT
     if output is None:
         return name if len(runs) > 1 else join(runs[0].dir, name)
     path = parsers.checked(parsers.path, output, "output")
@@ -77,7 +80,7 @@ def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
     """Scores the best model of a run that has stored no scores, and stores nothing itself."""
     if run.validation or not run.class_names:
         return run
-    if not files.exists(join(run.dir, "best.keras")):
+    if not fs.exists(join(run.dir, file_names.BEST_MODEL)):
         why = "best.keras is missing." if run.results else "No epoch has ended yet."
         return dataclasses.replace(run, unscored=why)
     if spare_accelerators and not run.results:
@@ -96,12 +99,12 @@ def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
 
 
 def _score(run: StoredRun) -> report_data.Evidence:
-    backend.settle(Config())
+    backend.select(Config())
     from kcv_train.data.splits import opening
-    from kcv_train.inference import classifier, scoring
+    from kcv_train.inference import classifier, eval_data, scoring
 
     model = classifier.load(run.dir)
-    split = model.open_split("validation")
+    split = eval_data.open_split(model)
     total = len(split)
     if not run.results:
         split = opening.sample(split, MOST_SCORED)

@@ -1,21 +1,19 @@
 """A run as its folder tells it, at any stage."""
 
-import contextlib
-import csv
 import dataclasses
-import io
 import math
 import os
 import posixpath
 from typing import Any
 
 from kcv_train.errors import UsageError
-from kcv_train.paths import is_remote, join
-from kcv_train.reporting import files, report_data
 from kcv_train.reporting.report_data import Evidence
-from kcv_train.runs.file_names import RECORD_VERSION, RESULTS_VERSION
-
-Row = dict[str, float]
+from kcv_train.runs import history
+from kcv_train.runs.history import Row
+from kcv_train.runs.record import Results, RunRecord
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.utils import fs
+from kcv_train.utils.fs import is_remote
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,9 +28,9 @@ class StoredRun:
     """
 
     dir: str
-    record: dict[str, Any]
+    record: RunRecord
     rows: list[Row]
-    results: dict[str, Any] | None
+    results: Results | None
     start: Evidence | None
     validation: Evidence | None
     unscored: str = "`kcv-train report` scores the best model and adds them."
@@ -46,17 +44,12 @@ class StoredRun:
     @property
     def settings(self) -> dict[str, Any]:
         """With those that describe a multi-loss task."""
-        return {**self.record["settings"], **(self.record.get("task") or {})}
+        return self.record.settings | self.record.task
 
     @property
     def class_names(self) -> list[str]:
         """Empty if the run trains no classifier."""
-        return self.record.get("class_names") or []
-
-    @property
-    def metric(self) -> str:
-        """The column whose validation value chooses a classifier's best epoch."""
-        return "map" if self.record.get("multi_label") else "accuracy"
+        return self.record.class_names or []
 
     @property
     def best(self) -> Row | None:
@@ -65,9 +58,7 @@ class StoredRun:
             return None
         if self.results and self.results.get("best"):
             return self.results["best"]
-        metric = f"val_{self.metric}"
-        scored = [row for row in self.rows if metric in row and "val_loss" in row]
-        return max(scored, key=lambda row: (row[metric], -row["val_loss"]), default=None)
+        return history.best(self.rows, self.record.metric)
 
     @property
     def seconds(self) -> float:
@@ -75,34 +66,14 @@ class StoredRun:
 
 
 def read(run_dir: str) -> StoredRun:
-    """Takes no lock: a run replaces each of its files whole."""
-    record = files.read_json(join(run_dir, "config.json"), RECORD_VERSION)
-    if not record or not isinstance(record.get("settings"), dict):
-        problem = "has no run's config.json" if files.exists(run_dir) else "does not exist"
+    fs.require_reachable(run_dir, "RUN")
+    folder = RunFolder(run_dir)
+    if (record := folder.read_record()) is None:
+        problem = "has no run's config.json" if fs.exists(run_dir) else "does not exist"
         raise UsageError(f"{run_dir} {problem}. Give a run folder, such as runs/finetune.")
-    results = files.read_json(join(run_dir, "results.json"), RESULTS_VERSION)
-    table = files.read(join(run_dir, "metrics.csv"))
-    validation = report_data.read(run_dir, "validation")
-    if validation and validation.get("history") != report_data.digest(table):
+    results = folder.read_results()
+    rows = [{k: v for k, v in row.items() if math.isfinite(v)} for row in folder.read_history()]
+    validation = folder.read_report_data("validation")
+    if validation and validation.get("history") != folder.history_digest():
         validation = None
-    return StoredRun(
-        run_dir,
-        record,
-        _rows(table or b""),
-        results,
-        report_data.read(run_dir, "start"),
-        validation,
-    )
-
-
-def _rows(table: bytes) -> list[Row]:
-    rows = []
-    for cells in csv.DictReader(io.StringIO(table.decode(errors="replace"))):
-        row = {}
-        for name, cell in cells.items():
-            with contextlib.suppress(TypeError, ValueError):
-                if math.isfinite(value := float(cell)):
-                    row[name] = value
-        if "epoch" in row:
-            rows.append(row)
-    return rows
+    return StoredRun(run_dir, record, rows, results, folder.read_report_data("start"), validation)

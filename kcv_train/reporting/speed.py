@@ -4,11 +4,12 @@ import dataclasses
 import math
 import shlex
 
-from kcv_train.reporting.snapshot import Row, StoredRun
+from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runs import record
+from kcv_train.runs.history import TIMINGS, Row
 
 #: From this share of the training steps' time spent waiting, the input pipeline is the bottleneck.
 INPUT_BOUND = 0.15
-_NEEDED = {"seconds", "images_per_second", "data_wait_seconds"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +59,8 @@ class Speed:
 
 def measure(run: StoredRun) -> Speed | None:
     """Leaves the first epoch out, if there are others: it compiles the step and fills caches."""
-    pace = run.record.get("resolved") or {}
-    images = pace.get("steps_per_epoch", 0) * pace.get("global_batch_size", 0)
-    timed = [row for row in run.rows if row.keys() >= _NEEDED]
+    images = run.record.resolved.steps_per_epoch * run.record.resolved.global_batch_size
+    timed = [row for row in run.rows if row.keys() >= set(TIMINGS)]
     timed = [row for row in timed if row["images_per_second"] > 0 and row["seconds"] > 0]
     if not (timed and images and run.class_names):
         return None
@@ -90,13 +90,13 @@ def advice(run: StoredRun, speed: Speed) -> list[str]:
 
 
 def _for_the_input(run: StoredRun) -> list[str]:
-    settings, hardware, tips = run.settings, run.record.get("hardware") or {}, []
+    settings, hardware, tips = run.settings, run.record.hardware, []
     if settings.get("cache") == "none" and settings.get("epochs") != 1:
         tips.append(
             "Decode each image once, with `--cache ram`, or `--cache disk` if they do not fit."
         )
     data = str(settings.get("data"))
-    if data.startswith("<"):
+    if record.was_in_memory(data):
         tips.append("If the data is your own tf.data.Dataset, make its `map` calls parallel.")
     else:
         side = 32 * math.ceil(2 * max(settings.get("image_size") or [224]) / 32)
@@ -118,7 +118,7 @@ def _for_the_input(run: StoredRun) -> list[str]:
 
 
 def _for_the_model(run: StoredRun) -> list[str]:
-    settings, hardware, tips = run.settings, run.record.get("hardware") or {}, []
+    settings, hardware, tips = run.settings, run.record.hardware, []
     on_cpu = hardware.get("kind") == "cpu"
     if hardware.get("warning"):
         tips.append(hardware["warning"])

@@ -1,13 +1,12 @@
 """The rows of the page's tables: settings, hardware and classes."""
 
-import dataclasses
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kcv_train.config import SETTINGS, Config
 from kcv_train.reporting import formatting
 from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runs import record
 
 #: The per-class table keeps the weakest so many, which bounds the page's size.
 MOST_CLASSES = 2000
@@ -28,7 +27,7 @@ class Setting(NamedTuple):
 
 def settings(run: StoredRun) -> list[Setting]:
     """Returns every setting, and whether it differs from the library's default."""
-    defaults = json.loads(json.dumps(dataclasses.asdict(Config())))
+    defaults = record.settings_of(Config())
     return [
         Setting(
             name,
@@ -42,7 +41,7 @@ def settings(run: StoredRun) -> list[Setting]:
 
 def environment(run: StoredRun) -> dict[str, str]:
     """Returns the hardware, the batch and rate that it led to, and the libraries' versions."""
-    hardware, resolved = run.record.get("hardware") or {}, run.record.get("resolved") or {}
+    hardware, resolved = run.record.hardware, vars(run.record.resolved)
     found = {}
     if "kind" in hardware:
         hosts = f" on {hardware['hosts']} hosts" if hardware.get("hosts", 1) > 1 else ""
@@ -58,7 +57,7 @@ def environment(run: StoredRun) -> dict[str, str]:
         for key, label in _RESOLVED.items()
         if key in resolved
     }
-    return found | {name: str(value) for name, value in (run.record.get("versions") or {}).items()}
+    return found | {name: str(value) for name, value in run.record.versions.items()}
 
 
 def differences(runs: Sequence[StoredRun]) -> dict[str, dict[str, list[str]]]:
@@ -74,9 +73,7 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, dict[str, list[str]]]:
         }
 
     return {
-        "Setting": differing(
-            [{"recipe": run.record.get("recipe"), **run.settings} for run in runs]
-        ),
+        "Setting": differing([{"recipe": run.record.recipe, **run.settings} for run in runs]),
         "As it ran": differing([environment(run) for run in runs]),
     }
 
@@ -90,7 +87,7 @@ def classes(run: StoredRun) -> list[dict[str, Any]]:
         {**row, "trained": trained[index] if trained else None}
         for index, row in enumerate(run.validation["measures"]["per_class"])
     ]
-    key = "average_precision" if run.metric == "map" else "f1"
+    key = "average_precision" if run.record.metric == "map" else "f1"
     rows.sort(
         key=lambda row: (not row["support"], row[key] if formatting.is_number(row[key]) else 0)
     )

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.runs.file_names import require_version
-from kcv_train.training import storage
-from kcv_train.utils import log
+from kcv_train.errors import require_version
+from kcv_train.runs.record import RunRecord
+from kcv_train.runs.train_state import TrainState
+from kcv_train.utils import fs, log
 
 FORMAT_VERSION = 1
 _DIGEST_LENGTH = 64
@@ -25,12 +26,31 @@ _NAME = re.compile(r"step-(\d{9,})(-keep)?\.npz")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    state: dict[str, Any]
+    """All that a run needs to go on exactly.
+
+    Attributes:
+        callbacks: Each stateful callback's state, under "CLASS/N" for the Nth of its class.
+        damaged: The unreadable records met so far, by split.
+        arrays: The variables, under "GROUP/N".
+    """
+
+    record: RunRecord
+    train_state: TrainState
+    callbacks: dict[str, Any]
+    damaged: dict[str, list[int]]
     arrays: dict[str, np.ndarray]
 
 
 def encode(checkpoint: Checkpoint) -> bytes:
-    state = json.dumps({"format_version": FORMAT_VERSION, **checkpoint.state}).encode()
+    state = json.dumps(
+        {
+            "format_version": FORMAT_VERSION,
+            "record": checkpoint.record.to_json(),
+            "position": dataclasses.asdict(checkpoint.train_state),
+            "callbacks": checkpoint.callbacks,
+            "damaged": checkpoint.damaged,
+        }
+    ).encode()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.comment = b"0" * _DIGEST_LENGTH
@@ -50,8 +70,11 @@ def decode(data: bytes) -> Checkpoint:
     with np.load(io.BytesIO(data), allow_pickle=False) as archive:
         arrays = dict(archive)
     state = json.loads(arrays.pop("state").tobytes())
-    require_version(state.pop("format_version"), FORMAT_VERSION, "The checkpoint")
-    return Checkpoint(state, arrays)
+    require_version(state["format_version"], FORMAT_VERSION, "The checkpoint")
+    record = RunRecord.from_json(state["record"], "The checkpoint")
+    assert record is not None
+    train_state = TrainState(**state["position"])
+    return Checkpoint(record, train_state, state["callbacks"], state["damaged"], arrays)
 
 
 def _digest(data: memoryview) -> bytes:
@@ -60,23 +83,20 @@ def _digest(data: memoryview) -> bytes:
 
 def names_in(folder: str) -> list[str]:
     """Returns the checkpoints' names, newest first."""
-    found = filter(None, map(_NAME.fullmatch, storage.names_in(folder)))
+    found = filter(None, map(_NAME.fullmatch, fs.names_in(folder)))
     ordered = sorted(found, key=lambda match: (int(match[1]), bool(match[2])), reverse=True)
     return [match[0] for match in ordered]
 
 
 def newest(folder: str) -> bytes:
     """Returns the newest whole checkpoint, or b"" if there is none. Sets damaged ones aside."""
-    for name in storage.names_in(folder):
-        if name.endswith(storage.PARTIAL) and _NAME.fullmatch(name.removesuffix(storage.PARTIAL)):
-            storage.remove(storage.join(folder, name))
     names = names_in(folder)
     for name in names:
-        path = storage.join(folder, name)
-        data = storage.read(path) or b""
+        path = fs.join(folder, name)
+        data = fs.read_if_exists(path) or b""
         if is_whole(data):
             return data
-        storage.rename(path, f"{path}.damaged")
+        fs.rename(path, f"{path}.damaged")
         then = "There is none before it" if name == names[-1] else "Trying the one before"
         log.warn(f"{path} is damaged (wrong checksum) and is now {name}.damaged. {then}.")
     return b""
@@ -86,11 +106,11 @@ def save(folder: str, step: int, data: bytes, keep_last: int, for_good: bool) ->
     """Writes a checkpoint, and only then deletes the old ones."""
     name, kept_name = f"step-{step:09d}.npz", f"step-{step:09d}-keep.npz"
     # A step is saved twice when a run stops between an epoch's last step and its validation.
-    for_good = for_good or storage.exists(storage.join(folder, kept_name))
-    storage.write(storage.join(folder, kept_name if for_good else name), data)
-    with storage.explained(folder):
+    for_good = for_good or fs.exists(fs.join(folder, kept_name))
+    fs.write(fs.join(folder, kept_name if for_good else name), data)
+    with fs.reporting_write_errors(folder):
         if for_good:
-            storage.remove(storage.join(folder, name))
+            fs.remove(fs.join(folder, name))
         prune(folder, keep_last)
 
 
@@ -98,4 +118,4 @@ def prune(folder: str, keep_last: int) -> None:
     """Deletes all but the last few checkpoints, sparing those kept for good."""
     for old in names_in(folder)[keep_last:]:
         if not old.endswith("-keep.npz"):
-            storage.remove(storage.join(folder, old))
+            fs.remove(fs.join(folder, old))

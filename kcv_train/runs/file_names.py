@@ -1,19 +1,19 @@
-"""The names and versions by which our files are recognised. Imports no Keras."""
+"""The names of a run's files, and of the members that we add to a `.keras` archive."""
 
-from kcv_train.errors import UsageError
+CONFIG = "config.json"
+METRICS = "metrics.csv"
+RESULTS = "results.json"
+BEST_MODEL, LAST_MODEL, BEST_WEIGHTS = "best.keras", "last.keras", "best.weights.h5"
+REPORT, AUGMENTED = "report.html", "augmented.png"
+FILES = (CONFIG, METRICS, RESULTS, BEST_MODEL, LAST_MODEL, REPORT, AUGMENTED, BEST_WEIGHTS)
+
+CHECKPOINTS, TENSORBOARD, REPORT_DATA = "checkpoints", "tensorboard", "report"
+#: A multi-loss run's final model, for serving.
+SAVED_MODEL = "saved_model"
 
 #: Keras's own members of a `.keras` archive.
 KERAS_CONFIG, KERAS_WEIGHTS = "config.json", "model.weights.h5"
-#: The member that says what a run's model expects and how it scored. Keras passes over it.
-NOTE, NOTE_VERSION = "kcv_train.json", 1
+#: The member that says what a run's model expects and how it scored. Keras ignores it.
+METADATA = "kcv_train.json"
 #: The name under which every format of export carries its description.
-EXPORT, EXPORT_VERSION = "kcv_train_export.json", 1
-#: Of a run's `config.json` and of its `results.json`.
-RECORD_VERSION, RESULTS_VERSION = 1, 1
-
-
-def require_version(found: int, known: int, what: str) -> None:
-    if found > known:
-        raise UsageError(
-            f"{what} has format version {found}; this kcv_train reads up to {known}. Upgrade it."
-        )
+EXPORT = "kcv_train_export.json"

@@ -4,20 +4,17 @@ import contextlib
 import json
 import os
 import socket
-import sys
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import filelock
 import psutil
-import tensorflow as tf
 
 from kcv_train.errors import RunError, UsageError
-from kcv_train.paths import is_remote
-from kcv_train.training import storage
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 NAME = ".kcv-lock"
 BEAT_SECONDS = 5.0
@@ -29,22 +26,22 @@ _lost: dict[str, dict[str, Any]] = {}
 @contextlib.contextmanager
 def held(folder: str) -> Iterator[None]:
     """Uses the system's file lock, which ends with its process, or a lease where there is none."""
-    path = storage.join(folder, NAME)
-    if sys.platform != "win32" and not is_remote(path):
-        import fcntl
-
-        with open(path, "a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise _in_use(folder, None) from None
-            except OSError:
-                pass  # Some mounted file systems have no locks.
-            else:
-                yield
-                return
-    with _lease(folder, path):
+    path = fs.join(folder, NAME)
+    with contextlib.ExitStack() as stack:
+        if fs.is_remote(path) or not _lock_locally(folder, path, stack):
+            stack.enter_context(_lease(folder, path))
         yield
+
+
+def _lock_locally(folder: str, path: str, stack: contextlib.ExitStack) -> bool:
+    # A soft lock, which is only a file, would outlive a machine that was shut down.
+    try:
+        stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
+    except filelock.Timeout:
+        raise _in_use(folder, None) from None
+    except (OSError, NotImplementedError):  # Some mounted file systems have no locks.
+        return False
+    return True
 
 
 def _name(holder: dict[str, Any] | None) -> str:
@@ -61,7 +58,7 @@ def _in_use(folder: str, holder: dict[str, Any] | None) -> UsageError:
 def _holder(path: str) -> dict[str, Any] | None:
     """Returns the lease, or None if there is none or it stays unreadable."""
     for _ in range(_MISSED_BEATS):
-        if not (data := storage.read(path)):
+        if not (data := fs.read_if_exists(path)):
             return None
         with contextlib.suppress(ValueError):
             return json.loads(data)
@@ -102,12 +99,12 @@ def _lease(folder: str, path: str) -> Iterator[None]:
     def beat() -> None:
         lease = {**me, "started": psutil.Process().create_time(), "beat": time.time()}
         # Of one length, because a reader may have cached the file's size.
-        storage.write(path, json.dumps(lease).encode().ljust(512))
+        fs.write(path, json.dumps(lease).encode().ljust(512))
 
     def keep_beating() -> None:
         while not released.wait(BEAT_SECONDS):
             # The next save reports a lasting fault.
-            with contextlib.suppress(RunError, tf.errors.OpError):
+            with contextlib.suppress(RunError, UsageError):
                 if other := rival():
                     _lost[folder] = other
                     return
@@ -124,7 +121,7 @@ def _lease(folder: str, path: str) -> Iterator[None]:
         released.set()
         thread.join()
         if not (_lost.pop(folder, None) or rival()):
-            storage.remove(path)
+            fs.remove(path)
 
 
 def require_held() -> None:

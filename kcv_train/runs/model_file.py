@@ -1,4 +1,4 @@
-"""A network as the bytes of a `.keras` or weights file, and back."""
+"""A model as the bytes of a `.keras` or weights file, and the metadata that we store in it."""
 
 import contextlib
 import io
@@ -8,87 +8,102 @@ import pathlib
 import tempfile
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import keras
+from kcv_train.errors import require_version
+from kcv_train.runs import file_names
+from kcv_train.runs.file_names import KERAS_CONFIG, METADATA
 
-from kcv_train.runs.file_names import NOTE, NOTE_VERSION, require_version
+if TYPE_CHECKING:
+    import keras
 
-
-def keras_bytes(network: keras.Model, note: dict[str, Any]) -> bytes:
-    """Returns a `.keras` file that also says what its model expects and how it scored."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "model.keras")
-        network.save(path)
-        with zipfile.ZipFile(path, "a") as archive:
-            archive.writestr(NOTE, json.dumps({"format_version": NOTE_VERSION, **note}))
-        return path.read_bytes()
-
-
-def weights_bytes(network: keras.Model, name: str) -> bytes:
-    """Returns the file that `load_weights` expects under this name: it goes by the ending."""
-    with tempfile.TemporaryDirectory() as folder:
-        if name.endswith(".weights.h5"):
-            path = pathlib.Path(folder, "model.weights.h5")
-            network.save_weights(path)
-        else:
-            path = pathlib.Path(folder, "model.h5")
-            logger = logging.getLogger("absl")  # It calls the format legacy, at every save.
-            was_disabled, logger.disabled = logger.disabled, True
-            try:
-                network.save(path)
-            finally:
-                logger.disabled = was_disabled
-        return path.read_bytes()
-
-
-def note_of(data: bytes | None, what: str = "The saved model") -> dict[str, Any] | None:
-    """Returns the note in a `.keras` file, or None if the file is missing or damaged."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(data or b"")) as archive:
-            note = None if archive.testzip() else json.loads(archive.read(NOTE))
-    except (zipfile.BadZipFile, KeyError, ValueError):
-        return None
-    if note is not None:
-        require_version(note["format_version"], NOTE_VERSION, what)
-    return note
-
-
-def quick_initialisers() -> contextlib.AbstractContextManager[Any]:
-    """JAX's usual generator can take seconds to compile for each small kernel that is drawn."""
-    if keras.backend.backend() != "jax":
-        return contextlib.nullcontext()
-    import jax
-
-    return jax.threefry_partitionable(False)
+FORMAT_VERSION = 1
+#: What a model expects and how it scored: class names, preprocessing, its epoch's "metrics".
+Metadata = dict[str, Any]
 
 
 @contextlib.contextmanager
-def _as_file(data: bytes) -> Iterator[pathlib.Path]:
+def _temporary(name: str = "model.keras", data: bytes | None = None) -> Iterator[pathlib.Path]:
+    """Keras reads and writes only files, and goes by their ending."""
     with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "model.keras")
-        path.write_bytes(data)
+        path = pathlib.Path(folder, name)
+        if data is not None:
+            path.write_bytes(data)
         yield path
 
 
-def load(data: bytes) -> keras.Model:
-    with _as_file(data) as path, quick_initialisers():
+def keras_bytes(network: "keras.Model", metadata: Metadata) -> bytes:
+    with _temporary() as path:
+        network.save(path)
+        with zipfile.ZipFile(path, "a") as archive:
+            archive.writestr(METADATA, json.dumps({"format_version": FORMAT_VERSION, **metadata}))
+        return path.read_bytes()
+
+
+def weights_bytes(network: "keras.Model", name: str) -> bytes:
+    """Returns the file that `load_weights` expects under this name."""
+    if name.endswith(".weights.h5"):
+        with _temporary("model.weights.h5") as path:
+            network.save_weights(path)
+            return path.read_bytes()
+    logger = logging.getLogger("absl")  # It calls the format legacy, at every save.
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with _temporary("model.h5") as path:
+            network.save(path)
+            return path.read_bytes()
+    finally:
+        logger.disabled = was_disabled
+
+
+def load(data: bytes) -> "keras.Model":
+    import keras
+
+    with _temporary(data=data) as path:
         return keras.saving.load_model(path, compile=False)
 
 
-def load_weights(network: keras.Model, data: bytes) -> None:
-    with _as_file(data) as path:
+def load_weights(network: "keras.Model", data: bytes) -> None:
+    with _temporary(data=data) as path:
         network.load_weights(path)
 
 
-def with_member(data: bytes, name: str, content: bytes) -> bytes:
-    """Returns the `.keras` file with one member of its archive replaced."""
+def read_json(data: bytes, member: str) -> Any:
+    """Returns a member of a `.keras` file, or None if it has none or is damaged there."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return json.loads(archive.read(member))
+    except (zipfile.BadZipFile, KeyError, ValueError):
+        return None
+
+
+def with_json(data: bytes, member: str, content: Any) -> bytes:
+    """Returns a `.keras` file with one member replaced."""
     result = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(result, "w") as new:
-        for member in old.infolist():
-            new.writestr(member, content if member.filename == name else old.read(member))
+        for each in old.infolist():
+            new.writestr(each, json.dumps(content) if each.filename == member else old.read(each))
     return result.getvalue()
 
 
-def with_note(data: bytes, note: dict[str, Any]) -> bytes:
-    return with_member(data, NOTE, json.dumps(note).encode())
+def metadata_of(data: bytes | None, what: str = "The saved model") -> Metadata | None:
+    """Returns our metadata, or None if the file is missing, damaged anywhere, or not ours."""
+    if not data or (metadata := read_json(data, METADATA)) is None:
+        return None
+    require_version(metadata["format_version"], FORMAT_VERSION, what)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return None if archive.testzip() else metadata
+
+
+def classifier_name(data: bytes) -> str | None:
+    """Returns the model's name if it ends in our last two layers."""
+    try:
+        model = read_json(data, KERAS_CONFIG)["config"]
+        last = [layer["config"]["name"] for layer in model["layers"][-2:]]
+    except (KeyError, TypeError):
+        return None
+    return model["name"] if last == ["logits", "probabilities"] else None
+
+
+def is_export(data: bytes) -> bool:
+    return read_json(data, file_names.EXPORT) is not None

@@ -2,92 +2,163 @@
 
 import dataclasses
 import json
-import os
-import platform
-import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
-import kcv_train
-from kcv_train.config import SETTINGS, Config
-from kcv_train.data.splits.opening import identity
-from kcv_train.data.splits.types import IndexedStore, Splits
-from kcv_train.errors import UsageError
-from kcv_train.runs.file_names import RECORD_VERSION, require_version
-from kcv_train.runs.origin import Origin
-from kcv_train.runtime.devices import Devices
-from kcv_train.runtime.hosts import Hosts
-from kcv_train.training.plan import Pace
+from kcv_train.config import FIXED, Config
+from kcv_train.errors import UsageError, require_version
+from kcv_train.runs import file_names
+from kcv_train.runs.history import Row
 
-Record = dict[str, Any]
+FORMAT_VERSION = 1
 
 
-def about(splits: Splits) -> Record:
-    """Returns a classifier's part of the record."""
-    return {
-        "class_names": splits.train.class_names,
-        "multi_label": splits.train.multi_label,
-        "data": {"train": identity(splits.train), "validation": identity(splits.validation)},
-        "random_access": isinstance(splits.train.store, IndexedStore),
-    }
+@dataclasses.dataclass(frozen=True)
+class ResolvedSettings:
+    """What the settings came to on a run's first hardware. A resumed run keeps them.
+
+    Attributes:
+        steps_per_epoch: The last incomplete batch of each epoch is dropped.
+        progressive_epochs: Kept so that a longer run does not go back to smaller images.
+    """
+
+    global_batch_size: int
+    learning_rate: float
+    steps_per_epoch: int
+    progressive_epochs: Sequence[int] = ()
 
 
-def describe(origin: Origin, config: Config, work: Record, devices: Devices, pace: Pace) -> Record:
-    """Returns the record, as it would read back from JSON. `work` has the keys of `about`."""
-    settings = {name: getattr(config, name) for name in SETTINGS}
+class SplitIdentity(TypedDict):
+    """Recognises a split again, wherever it is moved."""
+
+    examples: int
+    fingerprint: str
+
+
+class Results(TypedDict, total=False):
+    """The content of `results.json`. A multi-loss run has only `last`, its last epoch."""
+
+    format_version: int
+    best: Row
+    test: Row | None
+    temperature: float
+    temperature_note: str
+    damaged: list[str]
+    last: Row
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """The fields are stored under these names.
+
+    Attributes:
+        command: Repeats the run, from the folder `started_in`.
+        settings: Every field of `Config`.
+        class_names: None if the run trains no classifier.
+        data: A classifier's "train" and "validation" splits.
+        random_access: Whether an epoch is a true permutation of the training split.
+        task: What must stay the same in a multi-loss run, and its "steps", which may grow.
+    """
+
+    recipe: str = ""
+    command: str = ""
+    started_in: str | None = None
+    settings: dict[str, Any]
+    resolved: ResolvedSettings
+    class_names: list[str] | None = None
+    multi_label: bool = False
+    data: dict[str, SplitIdentity] = dataclasses.field(default_factory=dict)
+    random_access: bool = False
+    task: dict[str, Any] = dataclasses.field(default_factory=dict)
+    hardware: dict[str, Any] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, stored: Any, where: str) -> "RunRecord | None":
+        """Returns None if `stored` is no record, such as another program's `config.json`."""
+        if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+            return None
+        require_version(stored["format_version"], FORMAT_VERSION, where)
+        known = {field.name for field in dataclasses.fields(cls)}
+        values = {name: value for name, value in stored.items() if name in known}
+        try:
+            values["settings"] = dict(values["settings"])
+            values["resolved"] = ResolvedSettings(**values["resolved"])
+            return cls(**values)
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    def to_json(self) -> dict[str, Any]:
+        values = {name: value for name, value in dataclasses.asdict(self).items() if value != {}}
+        return as_json({"format_version": FORMAT_VERSION, **values})
+
+    @property
+    def length(self) -> int:
+        """How long the run is set to be: the value of its `length_setting`."""
+        return self.task.get("steps", self.settings["epochs"])
+
+    @property
+    def length_setting(self) -> str:
+        return "`steps`" if self.task else "--epochs"
+
+    @property
+    def total_steps(self) -> int:
+        """A multi-loss run's last epoch may be short."""
+        return self.task.get("steps", self.settings["epochs"] * self.resolved.steps_per_epoch)
+
+    @property
+    def final_model(self) -> str:
+        """The name of the file that holds the run's result."""
+        return file_names.BEST_MODEL if self.class_names else file_names.LAST_MODEL
+
+    @property
+    def metric(self) -> str:
+        """The metric whose validation value chooses a classifier's best epoch."""
+        return "map" if self.multi_label else "accuracy"
+
+
+def as_json(value: Any) -> Any:
+    """Returns a value as it would read back from JSON, with lists for tuples."""
+    return json.loads(json.dumps(value))
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Returns the settings as a record stores them."""
+    settings = dict(vars(config))
     for name in ("data", "validation_data"):
         if not isinstance(settings[name], str | None):
             settings[name] = f"<{type(settings[name]).__name__} in memory>"
-    libraries = [name for name in ("keras", "tensorflow", "jax", "numpy") if name in sys.modules]
-    record: Record = {
-        "format_version": RECORD_VERSION,
-        "recipe": origin.recipe,
-        "command": origin.command,
-        "started_in": os.getcwd(),
-        "settings": settings,
-        "resolved": dataclasses.asdict(pace),
-        **work,
-        "hardware": dataclasses.asdict(devices.facts) | dataclasses.asdict(devices.plan),
-        "versions": {
-            "kcv_train": kcv_train.__version__,
-            "python": platform.python_version(),
-            **{name: sys.modules[name].__version__ for name in libraries},
-        },
-    }
-    return json.loads(json.dumps(record))
+    return as_json(settings)
 
 
-def differences(old: Record, new: Record) -> list[str]:
+def was_in_memory(stored_data: str) -> bool:
+    return stored_data.startswith("<") and stored_data.endswith(" in memory>")
+
+
+def differences(old: RunRecord, new: RunRecord) -> list[str]:
     """Returns a line for each change that makes going on from `old` unsound."""
     # A setting newer than the stored run had, in effect, its default there.
-    defaults = json.loads(json.dumps(dataclasses.asdict(Config())))
-    before = {**defaults, **old["settings"]}
-    fixed = [name for name, field in SETTINGS.items() if not field.metadata["free"]]
-    # The same batch may be spelled another way. On other devices the stored rate is kept anyway.
-    same_batch = new["resolved"]["global_batch_size"] == old["resolved"]["global_batch_size"]
-    same_rate = new["resolved"]["learning_rate"] == old["resolved"]["learning_rate"]
-    if same_batch and (same_rate or new["hardware"]["replicas"] != old["hardware"]["replicas"]):
+    before = settings_of(Config()) | old.settings
+    fixed = list(FIXED)
+    # The same batch may be spelled another way. Other devices keep the stored learning rate anyway.
+    same_batch = new.resolved.global_batch_size == old.resolved.global_batch_size
+    same_rate = new.resolved.learning_rate == old.resolved.learning_rate
+    if same_batch and (same_rate or new.hardware["replicas"] != old.hardware["replicas"]):
         fixed = [name for name in fixed if name not in ("batch_size", "global_batch_size")]
-    lines = [
-        f"{name}: {before[name]!r} -> {new['settings'][name]!r}"
-        for name in fixed
-        if before[name] != new["settings"][name]
-    ]
-    tasks = old.get("task", {}), new.get("task", {})
-    lines += [
-        f"{name}: {tasks[0].get(name)!r} -> {tasks[1].get(name)!r}"
-        for name in sorted({*tasks[0], *tasks[1]} - {"steps"})
-        if tasks[0].get(name) != tasks[1].get(name)
-    ]
-    if any(tasks):
-        return lines
-    if old["class_names"] != new["class_names"]:
-        changed = sorted(set(old["class_names"]) ^ set(new["class_names"]))
-        lines.append(
-            f"classes: {len(old['class_names'])} -> {len(new['class_names'])} "
-            f"({', '.join(changed[:5]) or 'in another order'})"
-        )
-    for name, now in new["data"].items():
-        then = old["data"][name]
+    task_names = sorted({*old.task, *new.task} - {"steps"})
+    pairs = [(name, before[name], new.settings[name]) for name in fixed]
+    pairs += [(name, old.task.get(name), new.task.get(name)) for name in task_names]
+    lines = [f"{name}: {then!r} -> {now!r}" for name, then, now in pairs if then != now]
+    return lines + _data_differences(old, new)
+
+
+def _data_differences(old: RunRecord, new: RunRecord) -> list[str]:
+    lines, old_names, new_names = [], old.class_names or [], new.class_names or []
+    if old_names != new_names:
+        changed = ", ".join(sorted(set(old_names) ^ set(new_names))[:5]) or "in another order"
+        lines.append(f"classes: {len(old_names)} -> {len(new_names)} ({changed})")
+    for name in sorted(old.data.keys() & new.data.keys()):
+        then, now = old.data[name], new.data[name]
         if then["examples"] != now["examples"]:
             lines.append(f"{name} data: {then['examples']} -> {now['examples']} examples")
         elif then != now:
@@ -95,32 +166,10 @@ def differences(old: Record, new: Record) -> list[str]:
     return lines
 
 
-def length(run: Record) -> int:
-    """Returns how long a run is set to be: in epochs or, for a multi-loss task, in steps."""
-    return run["task"]["steps"] if "task" in run else run["settings"]["epochs"]
-
-
-def require_same(old: Record, new: Record, where: str) -> None:
-    require_version(old["format_version"], RECORD_VERSION, where)
+def require_same(old: RunRecord, new: RunRecord, where: str) -> None:
     if lines := differences(old, new):
         raise UsageError(
             f"{where} holds a run with other settings or data, so it cannot be resumed:\n"
             + "".join(f"  {line}\n" for line in lines)
             + "Put those back to resume it, or start another run with --fresh."
         )
-
-
-def require_agreement(mine: Record, hosts: Hosts) -> None:
-    """Hosts that differ would take unequal steps, or overlapping shares of the data."""
-    chief, *others = hosts.gather(mine)
-    for index, other in enumerate(others, 1):
-        lines = differences(chief, other)
-        if length(other) != length(chief):
-            lines.append("epochs")
-        if other["random_access"] != chief["random_access"]:
-            lines.append("data: local files on one, remote or compressed on the other")
-        if lines:
-            raise UsageError(
-                f"Host {index} differs from host 0 in {'; '.join(lines)}. "
-                "Give every host the same command and the whole dataset."
-            )

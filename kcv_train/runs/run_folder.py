@@ -1,165 +1,159 @@
-"""Where a run's files are, and which folder a command belongs to."""
+"""Where a run's files are, and the one reader and writer of them."""
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from kcv_train.config import Config
-from kcv_train.errors import UsageError
-from kcv_train.paths import is_remote
-from kcv_train.runs import checkpoints, lock, record
-from kcv_train.runs.file_names import RECORD_VERSION
-from kcv_train.runs.record import Record
-from kcv_train.training import storage
-from kcv_train.utils import log
+from kcv_train.errors import UsageError, require_version
+from kcv_train.runs import checkpoints, file_names, history, lock
+from kcv_train.runs.record import Results, RunRecord
+from kcv_train.utils import fs
 
-_FILES = (
-    "config.json",
-    "metrics.csv",
-    "results.json",
-    "best.keras",
-    "last.keras",
-    "report.html",
-    "augmented.png",
-)
-_WEIGHTS = "best.weights.h5"
-_PATH_SETTINGS = ("run_dir", "backup_path", "weights_path", "tensorboard_path")
+#: Of `results.json` and of the files in `report/`.
+FORMAT_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
-    dir: str
-    checkpoints: str
-    tensorboard: str
-    weights: str
+    """A run's folder, and the settings that put some of its files elsewhere.
 
-    def path(self, name: str) -> str:
-        return storage.join(self.dir, name)
+    Reading takes no lock: a run replaces each of its files whole. A missing or damaged file reads
+    as None, and one of a later format version is an error.
+    """
+
+    dir: str
+    backup_path: str | None = None
+    weights_path: str | None = None
+    tensorboard_path: str | None = None
+
+    @classmethod
+    def at(cls, folder: str, config: Config) -> "RunFolder":
+        return cls(folder, config.backup_path, config.weights_path, config.tensorboard_path)
+
+    def path(self, *names: str) -> str:
+        return fs.join(self.dir, *names)
+
+    def has(self, *names: str) -> bool:
+        return fs.exists(self.path(*names))
+
+    def files(self) -> list[str]:
+        """Returns the names of the run's files that are there."""
+        return [name for name in file_names.FILES if self.has(name)]
+
+    @property
+    def checkpoints(self) -> str:
+        return self.backup_path or self.path(file_names.CHECKPOINTS)
+
+    @property
+    def tensorboard(self) -> str:
+        return self.tensorboard_path or self.path(file_names.TENSORBOARD)
+
+    @property
+    def weights(self) -> str:
+        if self.weights_path and self.weights_path.endswith((".h5", ".hdf5")):
+            return self.weights_path
+        return fs.join(self.weights_path or self.dir, file_names.BEST_WEIGHTS)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has(file_names.RESULTS)
 
     @property
     def has_remote_files(self) -> bool:
-        return any(map(is_remote, (self.dir, self.checkpoints, self.weights, self.tensorboard)))
+        return any(map(fs.is_remote, self._folders().values()))
 
-    def read_json(self, name: str) -> dict[str, Any] | None:
-        return _read_json(self.path(name))
+    def _folders(self) -> dict[str, str]:
+        """Returns each folder by the setting that moves it."""
+        return {
+            "run_dir": self.dir,
+            "backup_path": self.checkpoints,
+            "weights_path": os.path.dirname(self.weights) or ".",
+            "tensorboard_path": self.tensorboard,
+        }
+
+    def require_usable(self) -> None:
+        for setting, folder in self._folders().items():
+            fs.require_reachable(folder, setting)
+        if (self.weights_path or "").endswith(".keras"):
+            raise UsageError(
+                "`weights_path` must be a folder or end in .weights.h5, .h5 or .hdf5. "
+                f"The whole model is saved as {file_names.BEST_MODEL} in the run folder."
+            )
+
+    def make(self) -> None:
+        for setting, folder in self._folders().items():
+            fs.make_writable(folder, setting)
 
     @contextlib.contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Makes the folders and keeps other processes out of them."""
+    def locked(self) -> Iterator[None]:
+        """Makes the folders and keeps other runs out of them."""
         self.make()
         with contextlib.ExitStack() as stack:
             stack.enter_context(lock.held(self.dir))
             if os.path.realpath(self.checkpoints) != os.path.realpath(self.dir):
                 stack.enter_context(lock.held(self.checkpoints))
+            fs.remove_partial_files(self.checkpoints, locked=True)
+            for folder in (self.dir, self._folders()["weights_path"]):
+                fs.remove_partial_files(folder)  # `report` may be writing there.
             yield
 
-    def make(self) -> None:
-        weights = os.path.dirname(self.weights) or "."
-        folders = (self.dir, self.checkpoints, weights, self.tensorboard)
-        for folder, setting in zip(folders, _PATH_SETTINGS, strict=True):
-            storage.make_writable(folder, setting)
+    def read_record(self) -> RunRecord | None:
+        return RunRecord.from_json(self._read_json(file_names.CONFIG), self.path(file_names.CONFIG))
 
+    def recover_record(self) -> RunRecord | None:
+        """Like `read_record`, but falls back on a checkpoint: a remote rename can be cut off."""
+        if self._read_json(file_names.CONFIG) is None:
+            for name in checkpoints.names_in(self.checkpoints):
+                if checkpoints.is_whole(data := fs.read_bytes(fs.join(self.checkpoints, name))):
+                    return checkpoints.decode(data).record
+        return self.read_record()
 
-def require_usable_paths(config: Config) -> None:
-    for setting in _PATH_SETTINGS:
-        storage.require_reachable(getattr(config, setting) or "", setting)
-    if (config.weights_path or "").endswith(".keras"):
-        raise UsageError(
-            "`weights_path` must be a folder or end in .weights.h5, .h5 or .hdf5. "
-            "The whole model is saved as best.keras in the run folder."
-        )
+    def mark_as_running(self, record: RunRecord) -> None:
+        """Removes what marks the run as finished, and writes its record."""
+        fs.remove(self.path(file_names.RESULTS))
+        fs.remove(self.path(file_names.REPORT))
+        fs.write(self.path(file_names.CONFIG), json.dumps(record.to_json(), indent=2).encode())
 
+    def read_history(self) -> list[history.Row]:
+        return history.decode(fs.read_if_exists(self.path(file_names.METRICS)) or b"")
 
-def at(folder: str, config: Config) -> RunFolder:
-    weights = config.weights_path or folder
-    if not (config.weights_path and weights.endswith((".h5", ".hdf5"))):
-        weights = storage.join(weights, _WEIGHTS)
-    return RunFolder(
-        dir=folder,
-        checkpoints=config.backup_path or storage.join(folder, "checkpoints"),
-        tensorboard=config.tensorboard_path or storage.join(folder, "tensorboard"),
-        weights=weights,
-    )
+    def read_results(self) -> Results | None:
+        return cast(Results | None, self._read_versioned(file_names.RESULTS))
 
+    def write_results(self, results: Results) -> None:
+        """Marks the run as finished."""
+        text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2)
+        fs.write(self.path(file_names.RESULTS), text.encode())
 
-def choose(config: Config, wanted: Record) -> str:
-    """Returns the folder of the run that this command repeats, or else a new one."""
-    base = (config.run_dir or os.path.join("runs", wanted["recipe"])).rstrip("/") or "/"
-    if config.dry_run:
-        return storage.join(base, "dry_run") if config.run_dir else f"{base}-dry-run"
-    if config.fresh and config.backup_path and checkpoints.names_in(config.backup_path):
-        raise UsageError(
-            f"--fresh starts a new run, but {config.backup_path} holds another's checkpoints. "
-            "Choose another `backup_path`."
-        )
-    if config.run_dir and not (config.fresh and taken(base)):
-        if (held := taken(base)) and stored_run(base, config.backup_path) is None:
-            raise UsageError(
-                f"{base} holds {', '.join(held)} but is not a run folder, and they would be "
-                "overwritten. Choose another `run_dir`."
-            )
-        return base
-    if not config.fresh:
-        newest_first = (name for _, name in sorted(numbered(base).items(), reverse=True))
-        lengths = {name: length_if_same(name, wanted) for name in newest_first}
-        same = [name for name, count in lengths.items() if count == record.length(wanted)]
-        shorter = [
-            name for name, count in lengths.items() if count and count < record.length(wanted)
-        ]
-        if same or shorter:
-            return (same or shorter)[0]
-    folder = next_free(base)
-    if config.run_dir:
-        log.info(f"{base} already holds a run; the fresh one goes to {folder}.")
-    return folder
+    def read_report_data(self, name: str) -> dict[str, Any] | None:
+        return self._read_versioned(file_names.REPORT_DATA, f"{name}.json")
 
+    def write_report_data(self, name: str, content: dict[str, Any]) -> None:
+        fs.make_dirs(self.path(file_names.REPORT_DATA))
+        text = json.dumps({"format_version": FORMAT_VERSION, **content})
+        fs.write(self.path(file_names.REPORT_DATA, f"{name}.json"), text.encode())
 
-def length_if_same(folder: str, wanted: Record) -> int | None:
-    """Returns the length that the folder's run was set to, if it is otherwise the wanted one."""
-    run = stored_run(folder)
-    if not run or run["format_version"] > RECORD_VERSION or record.differences(run, wanted):
-        return None
-    return record.length(run)
+    def history_digest(self) -> str:
+        """Ties stored scores to the epochs trained, since a finished run can be continued."""
+        table = fs.read_if_exists(self.path(file_names.METRICS))
+        return hashlib.sha256(table or b"").hexdigest()[:16]
 
+    def _read_json(self, *names: str) -> dict[str, Any] | None:
+        data = fs.read_if_exists(self.path(*names))
+        try:
+            value = json.loads(data or "null")
+        except ValueError:
+            return None
+        return value if isinstance(value, dict) else None
 
-def next_free(base: str) -> str:
-    existing = numbered(base)
-    return f"{base}{max(existing) + 1}" if existing else base
-
-
-def taken(folder: str) -> list[str]:
-    return [name for name in (*_FILES, _WEIGHTS) if storage.exists(storage.join(folder, name))]
-
-
-def numbered(base: str) -> dict[int, str]:
-    """Returns the existing folders among `base`, `base2`, ... by their number."""
-    parent, name = base.rsplit("/", 1) if is_remote(base) else os.path.split(base)
-    pattern = re.compile(re.escape(name) + r"([2-9]|[1-9]\d+)?")
-    matches = filter(None, map(pattern.fullmatch, storage.names_in(parent or ".")))
-    found = {int(match[1] or 1): base + (match[1] or "") for match in matches}
-    return {1: base, **found} if storage.exists(base) else found
-
-
-def stored_run(folder: str, backup_path: str | None = None) -> Record | None:
-    run = _read_json(storage.join(folder, "config.json"))
-    saved_in = backup_path or storage.join(folder, "checkpoints")
-    if run is None and (data := _whole_checkpoint(saved_in)):
-        return checkpoints.decode(data).state["record"]  # A remote rename may have been cut off.
-    return run if run and {"format_version", "settings", "resolved"} <= run.keys() else None
-
-
-def _whole_checkpoint(folder: str) -> bytes | None:
-    files = (storage.read(storage.join(folder, name)) for name in checkpoints.names_in(folder))
-    return next((data for data in files if data and checkpoints.is_whole(data)), None)
-
-
-def _read_json(path: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(storage.read(path) or "null")
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
+    def _read_versioned(self, *names: str) -> dict[str, Any] | None:
+        value = self._read_json(*names)
+        if value is None or not isinstance(value.get("format_version"), int):
+            return None
+        require_version(value["format_version"], FORMAT_VERSION, self.path(*names))
+        return value

@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass
-class Position:
+class TrainState:
     """The callbacks share one, and every checkpoint stores it.
 
     Attributes:

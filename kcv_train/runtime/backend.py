@@ -1,12 +1,16 @@
-"""Settles the Keras backend, which has to happen before Keras or TensorFlow is imported."""
+"""Selects the Keras backend, which has to happen before Keras or TensorFlow is imported."""
 
+import contextlib
 import importlib.util
 import json
 import os
 import pathlib
 import platform
+import random
 import sys
 import tempfile
+from collections.abc import Iterator
+from typing import Any
 
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
@@ -16,12 +20,11 @@ from kcv_train.runtime import hardware, machine
 owns_process = False
 
 
-def settle(config: Config, training: bool = False) -> str:
-    """Chooses the backend and tells Keras. Returns its name."""
-    loaded = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+def select(config: Config, training: bool = False) -> str:
+    """Chooses the backend and loads Keras with it. Returns its name."""
     backend = hardware.choose_backend(
         config,
-        loaded,
+        _loaded(),
         os.environ.get("KERAS_BACKEND"),
         _keras_default(),
         machine.attached_accelerator(),
@@ -31,15 +34,29 @@ def settle(config: Config, training: bool = False) -> str:
             'This run needs JAX, which is not installed. In the checkout, pip install ".[jax]" '
             '(".[cuda]" for GPUs, ".[tpu]" for a TPU).'
         )
-    os.environ["KERAS_BACKEND"] = backend
     if owns_process and "tensorflow" not in sys.modules:
         # By itself TensorFlow uses oneDNN only with AVX-512. With AVX2 it trains faster too, but
         # convolves a batch of one some 200 times slower, which a caller's own code might meet.
         batch = (config.global_batch_size or config.batch_size) // (config.virtual_devices or 1)
         if training and batch > 1 and (sys.platform, platform.machine()) == ("linux", "x86_64"):
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    load_tensorflow_quietly()
+    with _variable("KERAS_BACKEND", backend):
+        load_tensorflow_quietly()
+        importlib.import_module("keras")
     return backend
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Sets an environment variable for a while, for a library that reads it as it loads."""
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 def load_tensorflow_quietly() -> None:
@@ -47,11 +64,11 @@ def load_tensorflow_quietly() -> None:
 
     Its notices while loading ignore the level. They are shown only if loading fails.
     """
-    if "tensorflow" in sys.modules or os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
+    if "tensorflow" in sys.modules or os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") != "3":
         return
     sys.stderr.flush()
     real = os.dup(2)
-    with tempfile.TemporaryFile() as held:
+    with tempfile.TemporaryFile() as held, _variable("TF_CPP_MIN_LOG_LEVEL", "3"):
         os.dup2(held.fileno(), 2)
         try:
             importlib.import_module("tensorflow")
@@ -62,6 +79,32 @@ def load_tensorflow_quietly() -> None:
         finally:
             os.dup2(real, 2)
             os.close(real)
+
+
+def quick_initializers() -> contextlib.AbstractContextManager[Any]:
+    """JAX's usual generator can take seconds to compile for each small kernel that is drawn."""
+    if _loaded() != "jax":
+        return contextlib.nullcontext()
+    import jax
+
+    return jax.threefry_partitionable(False)
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Puts back Python's and NumPy's global generators, which a run seeds."""
+    import numpy as np
+
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _loaded() -> str | None:
+    return sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
 
 
 def _keras_default() -> str:

@@ -4,6 +4,7 @@ import dataclasses
 
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
+from kcv_train.utils.text import plural
 
 _BACKEND_OF = {"mirrored": "tensorflow", "tpu": "tensorflow", "data_parallel": "jax"}
 _STRATEGY_NAMES = {"mirrored": "Mirrored", "tpu": "TPUStrategy", "data_parallel": "DataParallel"}
@@ -81,7 +82,7 @@ def choose(facts: Facts, config: Config) -> Plan:
     replicas = 1 if strategy == "single" else facts.count
     precision, why_precision = _precision(facts, config)
     xla, why_xla = _xla(facts, config, strategy)
-    devices = f"{replicas} {facts.kind.upper()} device{'s' * (replicas > 1)}"
+    devices = plural(replicas, f"{facts.kind.upper()} device")
     if facts.hosts > 1:
         devices += f" on {facts.hosts} hosts"
     why_devices = "as asked" if config.strategy else "all that it sees"

@@ -1,8 +1,6 @@
-"""One call of `fit()`: its callbacks, what a checkpoint holds, and saving on an interrupt."""
+"""One call of `fit()`, with the callbacks that every run has."""
 
 import contextlib
-import dataclasses
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,135 +10,108 @@ import tensorflow as tf
 
 from kcv_train.data.pipeline.damage import Damage
 from kcv_train.errors import UsageError, advising_on_memory
-from kcv_train.training import resume, storage
 from kcv_train.training.callbacks.callback_list import Callbacks
 from kcv_train.training.callbacks.checkpointer import Checkpointer
-from kcv_train.training.callbacks.epoch_files import History
+from kcv_train.training.callbacks.epoch_files import EpochFiles, History
 from kcv_train.training.callbacks.interrupts import Interrupted, Interrupts
-from kcv_train.training.callbacks.progress import Progress
-from kcv_train.training.callbacks.tensorboard import Summaries
-from kcv_train.training.callbacks.timer import Clock
+from kcv_train.training.callbacks.progress import Progress, ShowEpoch
+from kcv_train.training.callbacks.tensorboard import TensorBoardWriter
+from kcv_train.training.callbacks.timer import StepTimer
 from kcv_train.training.callbacks.watchdog import Watchdog
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.job import Job
-from kcv_train.training.tools import dry_run
 from kcv_train.utils import log
 
 Callback: TypeAlias = keras.callbacks.Callback
 
 
 class Fitting:
-    """The part of training that is the same for a classifier and for any other task.
+    """A workload calls `fit` with its data and its own callbacks, which may use these.
 
     Args:
         damage: The unreadable records of each split, by its name.
-        streamed: Whether the data is the user's own `tf.data.Dataset`, whose errors are theirs.
     """
 
     def __init__(
-        self, job: Job, trainer: Trainer, damage: Mapping[str, Damage], streamed: bool
+        self, job: Job, trainer: Trainer, damage: Mapping[str, Damage], show_epoch: ShowEpoch | None
     ) -> None:
-        self._job, self._trainer, self.damage, self._streamed = job, trainer, damage, streamed
-        config, pace, folder, position = job.config, job.pace, job.folder, job.start.position
-        self.clock = Clock(trainer, position, pace)
+        self.job, self.trainer, self._damage = job, trainer, damage
+        self.timer = StepTimer(job, trainer)
         self.interrupts = Interrupts(job.hosts)
-        self.progress = Progress(trainer, self.clock, position, pace, config, job.steps)
-        self.summaries = Summaries(
-            trainer, self.clock, position, pace, folder.tensorboard, job.writer, config.histograms
-        )
-        self.dry_run = dry_run.DryRun(self.clock, job.hosts)
-        self._checkpointer = Checkpointer(trainer, position, config, folder.checkpoints, job.writer)
-
-    def begin(self) -> bool:
-        """Restores the checkpoint, if any, and marks the run as live. Tells if steps are left."""
-        job, position = self._job, self._job.start.position
-        if checkpoint := job.start.checkpoint:
-            resume.announce(job.config, checkpoint, position, job.record)
-            steps = position.step - position.epoch * job.pace.steps_per_epoch
-            self._trainer.restore(checkpoint.arrays, max(steps, 0))
-            for name, damage in self.damage.items():
-                damage.add(checkpoint.state["damaged"][name])
-        if job.hosts.is_chief:
-            storage.remove(job.folder.path("results.json"))
-            storage.remove(job.folder.path("report.html"))
-            storage.write(job.folder.path("config.json"), json.dumps(job.record, indent=2).encode())
-        return position.epoch < job.config.epochs and not position.stopped_early
+        self.progress = Progress(job, trainer, self.timer, show_epoch)
+        self.tensorboard = TensorBoardWriter(job, trainer, self.timer)
 
     def fit(
         self,
         batches: tf.data.Dataset,
         first: Sequence[Callback],
         stateful: Sequence[Callback],
-        outputs: Callback | None,
-        **validation: Any,
+        files: EpochFiles | None,
+        last: Sequence[Callback] = (),
+        **arguments: Any,
     ) -> None:
-        """`first` must hold `clock`. `outputs` writes each epoch's files, on the chief."""
-        job, trainer, position = self._job, self._trainer, self._job.start.position
-        config, per_epoch = job.config, job.pace.steps_per_epoch
-        shape = {"epochs": config.epochs, "steps": per_epoch}
-        if config.dry_run:
-            shape = {"epochs": 1, "steps": dry_run.MOST_STEPS}
-        ahead = config.dry_run * (config.epochs - 1)  # A dry run tries the costliest stage.
-        thaw = keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda epoch, _: trainer.enter(epoch + ahead)
+        """Trains to the end of the plan's scope. On an interrupt it saves, and then raises.
+
+        Args:
+            first, stateful, last: As `Callbacks` takes them. `first` must hold `timer`.
+            files: Writes each epoch's files, on the chief.
+            **arguments: For `Trainer.fit`.
+        """
+        job, trainer, scope = self.job, self.trainer, self.job.plan.scope
+        unfreeze = keras.callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, _: trainer.enter(epoch + scope.epoch_offset)
         )
-        last: list[Callback] = [History(position, per_epoch, job.steps)]
-        if job.hosts.is_chief:
-            last += [self.progress, self.summaries, outputs, self._checkpointer]
-        callbacks = Callbacks(
-            first=[thaw, *first, Watchdog(trainer, list(self.damage.values()), job.steps)],
+        watchdog = Watchdog(trainer, list(self._damage.values()), job.plan.total_steps)
+        checkpointer = Checkpointer(job, trainer, self._damage, lambda: callbacks.get_state())
+        writing = [self.progress, self.tensorboard, files, checkpointer]
+        callbacks: Callbacks = Callbacks(
+            trainer,
+            first=[unfreeze, *first, watchdog],
             stateful=stateful,
-            last=[*last, *([self.dry_run] if config.dry_run else []), self.interrupts],
-            model=trainer,
+            last=[History(job), *(writing if job.hosts.is_chief else []), *last, self.interrupts],
             verbose=0,
-            **shape,
+            epochs=scope.epochs,
+            steps=scope.steps_per_epoch,
         )
-        if job.start.checkpoint:
-            callbacks.set_state(job.start.checkpoint.state["callbacks"])
-        self._checkpointer.state = lambda: {
-            "record": job.record,
-            "position": dataclasses.asdict(position),
-            "callbacks": callbacks.get_state(),
-            "damaged": {name: sorted(damage.records) for name, damage in self.damage.items()},
-        }
-        try:
-            with self.interrupts.listening(), self.explained():
-                try:
-                    trainer.fit(
-                        batches,
-                        epochs=shape["epochs"],
-                        initial_epoch=position.epoch,
-                        steps_per_epoch=shape["steps"],
-                        callbacks=callbacks,
-                        shuffle=False,
-                        **validation,
-                    )
-                except Interrupted as interrupted:
-                    self._save_and_say_how_to_resume()
-                    raise interrupted.for_the_caller() from None
-        finally:
-            trainer.calibration = None
-            self.progress.clear()
-            self.summaries.close()
+        if job.checkpoint:
+            callbacks.set_state(job.checkpoint.callbacks)
+        with (
+            contextlib.closing(self.tensorboard),
+            contextlib.closing(self.progress),
+            self.interrupts.listening(),
+        ):
+            try:
+                trainer.fit(
+                    batches,
+                    epochs=scope.epochs,
+                    initial_epoch=job.state.epoch,
+                    steps_per_epoch=scope.steps_per_epoch,
+                    callbacks=callbacks,
+                    shuffle=False,
+                    **arguments,
+                )
+            except Interrupted as interrupted:
+                self._save_and_say_how_to_resume(checkpointer)
+                raise interrupted.for_the_caller() from None
 
-    def explained(self) -> contextlib.AbstractContextManager[None]:
-        return explained(self._job.pace.global_batch_size, self._streamed)
-
-    def _save_and_say_how_to_resume(self) -> None:
-        job = self._job
+    def _save_and_say_how_to_resume(self, checkpointer: Checkpointer) -> None:
+        job = self.job
+        self.progress.close()
         if job.hosts.is_chief:
-            self._checkpointer.save()
+            checkpointer.save()
             job.writer.wait()
         job.hosts.largest(0)  # No host leaves before the checkpoint is whole.
-        change = f", with --run_dir {job.folder.dir} in place of --fresh" * job.config.fresh
+        change = (
+            f", with --run_dir {job.folder.dir} in place of --fresh" if job.config.fresh else ""
+        )
         log.info(
-            f"Stopped and saved at step {job.start.position.step} in {job.folder.dir}. "
+            f"Stopped and saved at step {job.state.step} in {job.folder.dir}. "
             f"To resume, repeat the command{change}."
         )
 
 
 @contextlib.contextmanager
-def explained(batch_size: int, streamed: bool) -> Iterator[None]:
+def explaining_errors(batch_size: int, streamed: bool) -> Iterator[None]:
     """Shortens the backend errors that a user's mistake causes."""
     advice = (
         f"A batch of {batch_size} does not fit in device memory. Lower --batch_size, or give "
@@ -154,6 +125,4 @@ def explained(batch_size: int, streamed: bool) -> Iterator[None]:
         if not streamed or "Iterator" not in str(error):
             raise
         cause = re.sub(r"\{\{.*?\}\}|\s*\[\[.*", "", error.message, flags=re.DOTALL)
-        raise UsageError(
-            f"Mend your tf.data.Dataset and repeat the call. It failed: {cause.strip()}"
-        ) from error
+        raise UsageError(f"Your tf.data.Dataset raised an error: {cause.strip()}") from error

@@ -1,107 +1,115 @@
-"""The stages that every kind of run begins with: its devices, its folder and where it starts."""
+"""A run that this process has opened: its devices, its folder, its plan and where it starts."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-import keras
+import functools
+from collections.abc import Iterator
 
 from kcv_train.config import Config
-from kcv_train.errors import RunError
-from kcv_train.runs import record, run_folder
-from kcv_train.runs.record import Record
-from kcv_train.runtime import cluster, devices, hosts
-from kcv_train.training import plan, resume, storage
-from kcv_train.training.callbacks import callback_list
-from kcv_train.training.plan import Pace
-from kcv_train.utils import log
+from kcv_train.errors import RunError, UsageError
+from kcv_train.runs import checkpoints, file_names, record
+from kcv_train.runs.checkpoints import Checkpoint
+from kcv_train.runs.naming import FolderNaming
+from kcv_train.runs.record import ResolvedSettings, RunRecord
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.runs.train_state import TrainState
+from kcv_train.runs.writer import Writer
+from kcv_train.runtime.devices import Devices
+from kcv_train.runtime.hosts import Hosts
+from kcv_train.training import plan, resume
+from kcv_train.training.plan import TrainingPlan
+from kcv_train.utils import fs, log
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """All that is settled before training starts."""
+    """`checkpoint` is the one to resume from, and `state` starts as its train state."""
 
     config: Config
-    hosts: hosts.Hosts
-    plan: Pace
-    record: Record
-    folder: run_folder.RunFolder
-    writer: storage.Writer
-    start: resume.Start
+    hosts: Hosts
+    devices: Devices
+    record: RunRecord
+    folder: RunFolder
+    writer: Writer
+    state: TrainState
+    checkpoint: Checkpoint | None
+    was_finished: bool
 
-    @property
-    def steps(self) -> int:
-        """Of the whole run. A multi-loss task's last epoch may be short."""
-        whole_epochs = self.config.epochs * self.pace.steps_per_epoch
-        return self.record.get("task", {}).get("steps", whole_epochs)
+    @functools.cached_property
+    def plan(self) -> TrainingPlan:
+        return plan.make(self.config, self.record.resolved, self.record.total_steps)
 
-    def at(self, pace: Pace) -> "Job":
-        """Returns the job with another pace, before its first step."""
-        record = {**self.record, "resolved": dataclasses.asdict(pace)}
-        return dataclasses.replace(self, pace=pace, record=record)
+    def with_resolved(self, resolved: ResolvedSettings) -> "Job":
+        return dataclasses.replace(self, record=dataclasses.replace(self.record, resolved=resolved))
 
     def read(self, name: str) -> bytes:
         """Gives every host a file of the chief's run folder."""
 
         def read() -> bytes:
-            if (data := storage.read(self.folder.path(name))) is None:
+            if (data := fs.read_if_exists(self.folder.path(name))) is None:
                 raise RunError(f"{self.folder.path(name)} is missing. Start again with --fresh.")
             return data
 
         return self.hosts.bytes_from_chief(read)
 
 
-def connect(
-    config: Config, callbacks: Sequence[Any], rate_is_scheduled: bool, among: cluster.Cluster | None
-) -> tuple[hosts.Hosts, devices.Devices]:
-    run_folder.require_usable_paths(config)
-    callback_list.require_callbacks(callbacks, rate_is_scheduled)
-    devices.prepare(config)
-    keras.utils.set_random_seed(config.seed)  # Hosts need one seed before they meet.
-    peers = hosts.join(among)
-    hardware = devices.find(config, peers.count)
-    place = peers.from_chief(lambda: hardware.plan.augment_on)  # Hosts must compile one program.
-    hardware = dataclasses.replace(
-        hardware, plan=dataclasses.replace(hardware.plan, augment_on=place)
-    )
-    log.info(f"Hardware: {hardware.plan.summary}.")
-    if hardware.plan.warning:
-        log.warn(hardware.plan.warning)
-    return peers, hardware
-
-
 @contextlib.contextmanager
 def opened(
-    config: Config,
-    wanted: Record,
-    peers: hosts.Hosts,
-    choose: Callable[[Config, Record], str] | None = None,
+    config: Config, wanted: RunRecord, hosts: Hosts, devices: Devices, naming: FolderNaming
 ) -> Iterator[Job]:
     """Holds the folder of the run that `wanted` describes, new or begun earlier."""
-    record.require_agreement(wanted, peers)
+    _require_agreement(wanted, hosts)
     with contextlib.ExitStack() as stack:
-
-        def claim() -> dict[str, str]:
-            folder = run_folder.at((choose or run_folder.choose)(config, wanted), config)
-            if config.dry_run:  # It tries the real places, and saves where no real run looks.
-                folder.make()
-                folder = run_folder.at(folder.dir, Config())
-            stack.enter_context(folder.claimed())
-            return dataclasses.asdict(folder)
-
-        folder = run_folder.RunFolder(**peers.from_chief(claim))
-        start = resume.find(config, wanted, folder, peers)
-        if start.checkpoint:
-            wanted["resolved"] = start.checkpoint.state["record"]["resolved"]
-        planned = Pace(**wanted["resolved"])
-        config = config.replace(progressive_epochs=planned.progressive_epochs)
-        plan.require_shareable(planned, wanted["hardware"]["replicas"])
-        if start.results:
-            more = "More steps continue" if "task" in wanted else "A larger --epochs continues"
+        claim = _claim_for_dry_run if config.dry_run else _claim
+        folder = RunFolder(**hosts.from_chief(lambda: vars(claim(config, wanted, naming, stack))))
+        checkpoint = None
+        if finished := hosts.from_chief(lambda: resume.is_finished(wanted, folder)):
             log.info(
                 f"The run in {folder.dir} has already finished, so there is nothing to train. "
-                f"{more} it; --fresh starts another."
+                f"A larger {wanted.length_setting} continues it; --fresh starts another."
             )
-        writer = stack.enter_context(contextlib.closing(storage.Writer(folder.has_remote_files)))
-        yield Job(config, peers, planned, wanted, folder, writer, start)
+        elif checkpoint := resume.find_checkpoint(wanted, folder, hosts):
+            wanted = dataclasses.replace(wanted, resolved=checkpoint.record.resolved)
+            plan.require_shareable(wanted.resolved, devices.plan.replicas)
+        writer = stack.enter_context(contextlib.closing(Writer(folder.has_remote_files)))
+        state = checkpoint.train_state if checkpoint else TrainState()
+        yield Job(config, hosts, devices, wanted, folder, writer, state, checkpoint, finished)
+
+
+def _claim(
+    config: Config, wanted: RunRecord, naming: FolderNaming, stack: contextlib.ExitStack
+) -> RunFolder:
+    folder = RunFolder.at(naming.choose(config, wanted), config)
+    stack.enter_context(folder.locked())
+    return folder
+
+
+def _claim_for_dry_run(
+    config: Config, wanted: RunRecord, naming: FolderNaming, stack: contextlib.ExitStack
+) -> RunFolder:
+    """Tries the real places, then empties a folder where no real run looks."""
+    folder = RunFolder(naming.aside("dry_run"))
+    RunFolder.at(folder.dir, config).make()
+    stack.enter_context(folder.locked())
+    for name in file_names.FILES:
+        fs.remove(folder.path(name))
+    for name in checkpoints.names_in(folder.checkpoints):
+        fs.remove(fs.join(folder.checkpoints, name))
+    return folder
+
+
+def _require_agreement(mine: RunRecord, hosts: Hosts) -> None:
+    """Hosts that differ would take unequal steps, or overlapping parts of the data."""
+    for index, stored in enumerate(records := hosts.gather(mine.to_json())):
+        chief, other = (RunRecord.from_json(each, "A host") for each in (records[0], stored))
+        assert chief and other
+        lines = record.differences(chief, other)
+        if other.length != chief.length:
+            lines.append("epochs")
+        if other.random_access != chief.random_access:
+            lines.append("data: local files on one, remote or compressed on the other")
+        if lines:
+            raise UsageError(
+                f"Host {index} differs from host 0 in {'; '.join(lines)}. "
+                "Give every host the same command and the whole dataset."
+            )

@@ -6,8 +6,7 @@ import keras
 
 from kcv_train import schedules
 from kcv_train.config import Config
-from kcv_train.training import progressive
-from kcv_train.training.plan import Pace
+from kcv_train.training.plan import Phases, TrainingPlan
 
 
 def on_plateau(config: Config) -> bool:
@@ -20,20 +19,14 @@ def clip_norm(config: Config) -> float:
     return 10.0 if on_plateau(config) else 0.0
 
 
-def updates_before(epoch: float, config: Config, pace: Pace) -> int:
-    """Returns the optimizer updates in the first `epoch` epochs. A probe's epoch has none."""
-    steps = max(epoch - config.probe, 0) * pace.steps_per_epoch
-    return int(steps // config.gradient_accumulation_steps)
-
-
-def schedule(config: Config, pace: Pace) -> Any:
+def schedule(config: Config, plan: TrainingPlan) -> Any:
     """Returns the rate as a function of optimizer updates, or None if a callback sets it."""
     if on_plateau(config):
         return None
-    total, peak = updates_before(config.epochs, config, pace), pace.learning_rate
+    total, peak = plan.updates_before(config.epochs), plan.learning_rate
     warmup = int(total * config.warmup_steps_percentage)
     if config.warmup_epochs is not None:
-        warmup = updates_before(config.warmup_epochs + config.probe, config, pace)
+        warmup = plan.updates_before(plan.phases.probe_epochs + config.warmup_epochs)
     kind, final = config.learning_rate_schedule, peak * config.final_rate_fraction
     start, shift = config.warmup_learning_rate, True
     if kind == "CosineDecayWithWarmup":
@@ -47,10 +40,12 @@ def schedule(config: Config, pace: Pace) -> Any:
         decay = schedules.polynomial_decay(peak, length, final, config.polynomial_power)
     elif kind == "Step":
         # The first update of the next epoch already has the lower rate.
-        lasts = {max(updates_before(epoch, config, pace) - 1, 0) for epoch in config.step_epochs}
+        lasts = {max(plan.updates_before(epoch) - 1, 0) for epoch in config.step_epochs}
         decay, shift = schedules.multi_factor_decay(peak, sorted(lasts), config.step_factor), False
     else:
-        decay = schedules.inverse_time_decay(peak, peak / config.epochs * (kind == "InverseTime"))
+        decay = schedules.inverse_time_decay(
+            peak, peak / config.epochs if kind == "InverseTime" else 0.0
+        )
     return schedules.WarmUp(decay, warmup, start, shift=shift) if warmup else decay
 
 
@@ -66,11 +61,17 @@ class ReduceLROnPlateau(keras.callbacks.ReduceLROnPlateau):
             super().on_epoch_end(epoch, logs)
 
 
-def callbacks(config: Config) -> list[keras.callbacks.Callback]:
+def callbacks(config: Config, phases: Phases) -> list[keras.callbacks.Callback]:
     """Returns the callbacks that lower the rate and end the run when `val_loss` stalls.
 
     Both wait until training has reached its full image size.
     """
-    first, patience = progressive.stages(config)[-1].first_epoch, config.early_stopping_patience
-    stopping = keras.callbacks.EarlyStopping("val_loss", patience=patience, start_from_epoch=first)
-    return [ReduceLROnPlateau(first)] * on_plateau(config) + [stopping] * bool(patience)
+    first, patience = phases.sizes[-1].first_epoch, config.early_stopping_patience
+    found: list[keras.callbacks.Callback] = []
+    if on_plateau(config):
+        found.append(ReduceLROnPlateau(first))
+    if patience:
+        found.append(
+            keras.callbacks.EarlyStopping("val_loss", patience=patience, start_from_epoch=first)
+        )
+    return found

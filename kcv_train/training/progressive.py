@@ -12,32 +12,33 @@ if TYPE_CHECKING:
 Size = tuple[int, int]
 
 
-class Stage(NamedTuple):
+class SizeStage(NamedTuple):
     size: Size
     first_epoch: int  # Counted from 0.
 
 
-def stages(config: Config) -> list[Stage]:
+def stages(config: Config, probe_epochs: int) -> list[SizeStage]:
     """Returns the training sizes in order. The last is the full one, and lasts to the end."""
     full, sides = config.train_image_size or config.image_size, config.progressive_sizes
     if not sides:
-        return [Stage(full, 0)]
+        return [SizeStage(full, 0)]
     if config.learning_rate_schedule == "ReduceOnPlateau" and not config.progressive_epochs:
         raise UsageError(
             "Under ReduceOnPlateau --epochs is only a limit, so it cannot be shared among "
             "`progressive_sizes`. Give the last epoch of each with --progressive_epochs."
         )
-    probe, count = int(config.probe), len(sides) + 1
-    shares = [probe + (config.epochs - probe) * n // count for n in range(1, count)]
-    firsts = [probe, *(config.progressive_epochs or shares)]
-    if firsts[1] <= probe or firsts[-1] >= config.epochs or len(set(firsts)) < count:
+    count = len(sides) + 1
+    even = [probe_epochs + (config.epochs - probe_epochs) * n // count for n in range(1, count)]
+    firsts = [probe_epochs, *(config.progressive_epochs or even)]
+    if firsts[1] <= probe_epochs or firsts[-1] >= config.epochs or len(set(firsts)) < count:
+        after_probe = ", after that of the probe" if probe_epochs else ""
         raise UsageError(
             f"Each of `progressive_sizes` and the full size needs an epoch of its own"
-            f"{', after that of the probe' * probe}. Give more than --epochs {config.epochs}, "
+            f"{after_probe}. Give more than --epochs {config.epochs}, "
             "fewer sizes, or other `progressive_epochs`."
         )
     sizes = [_scaled(full, side / max(full)) for side in sides]
-    return [Stage(*pair) for pair in zip([*sizes, full], firsts, strict=True)]
+    return [SizeStage(*pair) for pair in zip([*sizes, full], firsts, strict=True)]
 
 
 def _scaled(size: Size, factor: float) -> Size:
@@ -45,7 +46,7 @@ def _scaled(size: Size, factor: float) -> Size:
 
 
 def joined(
-    stages: list[Stage],
+    stages: list[SizeStage],
     steps_per_epoch: int,
     start: int,
     batches: Callable[[Size, int], "tf.data.Dataset"],

@@ -1,55 +1,57 @@
 """From a recipe, settings and the user's own code to one checked Config and a chosen backend."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from kcv_train import paths
 from kcv_train import recipe as recipes
 from kcv_train.config import Config, changes, ignored, parse
 from kcv_train.errors import UsageError
-from kcv_train.models import weights_index
+from kcv_train.models import locate
 from kcv_train.recipe import Recipe, Values
 from kcv_train.runs import origin
 from kcv_train.runtime import backend, cluster
-from kcv_train.training import progressive
-from kcv_train.utils import log
-
-if TYPE_CHECKING:
-    from kcv_train.training.assembly import Extras
+from kcv_train.training.plan import Phases
+from kcv_train.utils import fs, log
 
 _DEMO_DATA = "demo-1"  # Change the number when the generated pictures change.
 
 
 @dataclasses.dataclass(frozen=True)
+class UserCode:
+    """What a `Config` cannot hold. `kcv_train.train` describes each."""
+
+    callbacks: Sequence[Any] = ()
+    metrics: Sequence[Any] = ()
+    loss: Any = None
+    augment: Callable[..., Any] | None = None
+    model: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Request:
-    """`options` are the recipe's, and `code` holds the user's callbacks, loss and the like."""
+    """`options` are the values of the recipe's own flags."""
 
     origin: origin.Origin
     recipe: Recipe
     config: Config
     options: Values
-    code: Values
-    among: cluster.Cluster | None
+    code: UserCode
+    cluster: cluster.Cluster | None
     demonstrating: bool
 
-    def extras(self, callbacks: Sequence[Any] = (), hooks: Values | None = None) -> "Extras":
-        from kcv_train.training.assembly import Extras
-
-        lists = {name: _listed(self.code.get(name)) for name in ("callbacks", "metrics")}
-        lists["callbacks"] += callbacks
-        return Extras(**{**self.code, **lists, **(hooks or {})})
-
-    def carried_out_by(self, start: Callable[..., Any]) -> Any:
-        """Calls `start(config)`, within whatever the recipe does around it."""
-        config, around = self.config, self.recipe.around
-        if self.demonstrating:
-            config = _with_demo_data(config, self.recipe)
-        return around(config, self.options, start) if around else start(config)
+    @contextlib.contextmanager
+    def prepared(self) -> Iterator[Config]:
+        """Gives the settings to train with, while the recipe holds their data ready."""
+        config = _with_demo_data(self.config, self.recipe) if self.demonstrating else self.config
+        with self.recipe.prepare(config, self.options) as config:
+            _require_something_to_keep(config, self.code.model)
+            yield config
 
 
-def settle(
+def resolve(
     config: Config | None, recipe: str | Recipe | None, settings: Values, code: Values
 ) -> Request:
     if config is not None and (recipe is not None or not isinstance(config, Config)):
@@ -77,27 +79,30 @@ def settle(
     asked = origin.Origin(name, _command(named, config, settings, own_code))
     config = _merged(base, given)
     _check(config, model, demonstrating)
-    ignored.mention_idle(config, [*typed, *own_code])
-    among = cluster.find(config, os.environ, backend.settle(config, training=True))
-    return Request(asked, chosen, config, options, code, among, demonstrating)
+    ignored.warn(config, [*typed, *own_code])
+    hosts = cluster.find(config, os.environ, backend.select(config, training=True))
+    lists = {name: _listed(code.get(name)) for name in ("callbacks", "metrics")}
+    return Request(
+        asked, chosen, config, options, UserCode(**{**code, **lists}), hosts, demonstrating
+    )
 
 
 def _merged(base: Config, given: Values) -> Config:
     """Weights that name their own model replace the recipe's."""
     config = base.replace(**given)
     only_weights = "pretrained" in given and "model_name" not in given
-    if only_weights and weights_index.names_its_model(config.pretrained):
+    if only_weights and isinstance(config.pretrained, str) and locate.model_hint(config.pretrained):
         return config.replace(model_name=None, model_kwargs=given.get("model_kwargs", {}))
     return config
 
 
 def _check(config: Config, model: Any, demonstrating: bool) -> None:
-    if config.model_name is model is None and not isinstance(config.pretrained, str):
+    if config.model_name is None and model is None and not isinstance(config.pretrained, str):
         raise UsageError("Name a model with `model_name`, such as --model_name ResNet50V2.")
     if config.data is None and not demonstrating:
         raise UsageError("Say what to train on with `data`, such as --data photos/.")
     _require_something_to_keep(config, model)
-    progressive.stages(config)
+    Phases.of(config)
 
 
 def default_recipe(settings: Mapping[str, Any], model: Any = None) -> Recipe:
@@ -141,6 +146,6 @@ def _with_demo_data(config: Config, recipe: Recipe) -> Config:
         f"No --{data_flag(recipe)} was given, so this is a demonstration: {model} learns small "
         "generated pictures, stored as ImageNet-format TFRecords. It is not an ImageNet model."
     )
-    folder = str(paths.cache_dir() / _DEMO_DATA)
+    folder = str(fs.cache_dir() / _DEMO_DATA)
     demo.write_demo_records(folder)
     return config.replace(data=folder)

@@ -1,45 +1,137 @@
-"""Messages for the user. They go to standard error; standard output is kept for results."""
+"""Messages, results and progress bars, all under the logger "kcv_train".
+
+Messages go to standard error. Results, such as a run's scores, go to standard output through the
+logger "kcv_train.results".
+"""
 
 import contextlib
-import shutil
+import contextvars
+import io
+import logging
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import tqdm
+
+from kcv_train.errors import reason
 from kcv_train.utils.text import printable
+
+_messages, _results = logging.getLogger("kcv_train"), logging.getLogger("kcv_train.results")
+_muted = contextvars.ContextVar("muted", default=False)
+#: Where a bar cannot be redrawn, it is logged as a line this often.
+SECONDS_BETWEEN_LINES = 30
+
+
+class _Console(logging.Handler):
+    """Looks its stream up for each record, since a notebook or a caller may replace it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stdout if record.name == _results.name else sys.stderr
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        # A closed pipe or terminal must not cost the run: Ctrl-C also ends the `tee` after it.
+        with contextlib.suppress(OSError), tqdm.tqdm.external_write_mode(stream, nolock=True):
+            print(prefix + record.getMessage(), file=stream, flush=True)
+
+
+_messages.addHandler(_Console())
+_messages.addFilter(lambda record: not _muted.get())
+_messages.propagate = False  # Other libraries give the root logger a handler without being asked.
+if not _messages.level:
+    _messages.setLevel(logging.INFO)
+
+
+def _log(logger: logging.Logger, level: int, message: str) -> None:
+    # Messages quote file and class names, which must not be able to drive the terminal.
+    logger.log(level, printable(message, keep="\t\n"), stacklevel=3)
 
 
 def info(message: str) -> None:
-    # Messages quote file and class names, which must not be able to drive the terminal.
-    _write(printable(message, keep="\t\n") + "\n")
+    _log(_messages, logging.INFO, message)
 
 
 def warn(message: str) -> None:
-    info(f"Warning: {message}")
+    _log(_messages, logging.WARNING, message)
 
 
-def _write(text: str) -> None:
-    # A closed pipe or terminal must not cost the run: Ctrl-C also ends the `tee` after it.
-    with contextlib.suppress(OSError):
-        print(text, end="", file=sys.stderr, flush=True)
+def error(message: str) -> None:
+    _log(_messages, logging.ERROR, message)
 
 
-class StatusLine:
-    """A line of progress. In a terminal or notebook it is `live`: each replaces the one before."""
+def result(message: str) -> None:
+    _log(_results, logging.INFO, message)
 
-    def __init__(self, rewrite: bool = True) -> None:
-        in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-        self.live = rewrite and (sys.stderr.isatty() or in_notebook)
-        self._width = 0
 
-    def show(self, line: str) -> None:
-        if not self.live:
-            info(line)
-            return
-        if sys.stderr.isatty():
-            line = line[: shutil.get_terminal_size().columns - 1]
-        _write("\r" + line.ljust(self._width))
-        self._width = len(line)
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Leaves only results, warnings and errors."""
+    with contextlib.ExitStack() as stack:
+        for logger, level in ((_messages, logging.WARNING), (_results, logging.INFO)):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        yield
 
-    def clear(self) -> None:
-        if self._width:
-            _write("\r" + " " * self._width + "\r")
-            self._width = 0
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drops this thread's messages, for work whose messages the user has already seen."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
+@contextlib.contextmanager
+def warning_on_error(action: str) -> Iterator[None]:
+    """Turns any failure into a warning, for work that must never cost the trained model."""
+    try:
+        yield
+    except Exception as failure:
+        warn(f"Could not {action} ({reason(failure)}). The model is not affected.")
+
+
+class _Lines(io.StringIO):
+    """Logs each state of a bar as a line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            info(text.strip())
+        return len(text)
+
+
+class ProgressBar(tqdm.tqdm):
+    """A bar that vanishes when it is closed.
+
+    A terminal or a notebook shows it live. Elsewhere it is logged as a line every half minute.
+
+    Args:
+        status: Returns a line to show in place of the bar. It is called only when one is due.
+    """
+
+    def __init__(
+        self,
+        description: str = "",
+        total: int | None = None,
+        items: Iterable[Any] | None = None,
+        unit: str = "images",
+        status: Callable[[], str] | None = None,
+    ) -> None:
+        self._status = status
+        live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+        super().__init__(
+            items,
+            description,
+            total,
+            leave=False,
+            file=sys.stderr if live else _Lines(),
+            ncols=None if live else 0,
+            mininterval=0.5 if live else SECONDS_BETWEEN_LINES,
+            miniters=0,
+            delay=0 if live else SECONDS_BETWEEN_LINES,
+            unit=f" {unit}",
+            disable=_muted.get() or not _messages.isEnabledFor(logging.INFO),
+        )
+
+    def __str__(self) -> str:
+        return self._status()[: self.ncols or None] if self._status else super().__str__()

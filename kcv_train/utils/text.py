@@ -31,3 +31,10 @@ def duration(seconds: float, measured: bool = False) -> str:
     if seconds < 90 * 60:
         return f"{seconds / 60:.{int(measured and seconds < 600)}f} min"
     return f"{seconds / 3600:.1f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.1f} days"
+
+
+def clip(text: str, most: int = 120) -> str:
+    """Shortens text in the middle, since names often differ only at their end."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most * 2 // 3]}\N{HORIZONTAL ELLIPSIS}{text[-(most // 3) :]}"

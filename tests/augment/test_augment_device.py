@@ -14,8 +14,6 @@ from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.splits.opening import open_split
 from kcv_train.training.engine.step import augmented
 
-pytestmark = pytest.mark.core
-
 SIZE = (24, 40)
 RNG = np.random.default_rng(0)
 
@@ -105,7 +103,7 @@ def test_partners_are_numbered_over_all_hosts(folder):
 def test_the_user_is_told_exactly_when_the_flip_stays_on_the_host(given, capsys):
     config = Config(augment_on="device", **{k: v for k, v in given.items() if k != "augment"})
     drawn = sequence.Steps(config, given.get("augment")).draw([tf.constant([0, 1])] * 7, 2)
-    ignored.mention_idle(config, given)
+    ignored.warn(config, given)
     assert ("needs the host" in capsys.readouterr().err) != (
         "flip" in sequence.divided(drawn, True)[2]
     )

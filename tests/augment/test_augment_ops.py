@@ -85,7 +85,6 @@ def test_ops_apply_in_their_order_as_in_keras_cv(keras_cv):
     assert np.abs(ours(*reversed(steps)) - expected).mean() > 10
 
 
-@pytest.mark.core
 def test_the_flip_comes_first():
     raised = np.minimum(IMAGE[:, ::-1] + 60, 255)
     solarized = np.where(raised < 180, raised, 255 - raised)
@@ -100,7 +99,6 @@ def test_a_flat_image_is_left_alone(op):
     np.testing.assert_array_equal(ours((op,), image=image), image)
 
 
-@pytest.mark.core
 def test_mixing_follows_its_formula_and_labels_follow_the_pixels():
     images = np.random.default_rng(1).integers(0, 256, (3, 10, 20, 3), np.uint8)
     boxes = [[2, 15, 7, 20], [0, 0, 10, 20], [4, 4, 4, 9]]

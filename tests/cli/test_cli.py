@@ -13,8 +13,6 @@ from kcv_train.cli.main import run
 from kcv_train.recipe import PLAIN
 from kcv_train.training import request
 
-pytestmark = pytest.mark.core
-
 RECIPE = CHECKOUT / "recipes" / "imagenet.py"
 
 
@@ -117,7 +115,7 @@ def test_a_recipe_in_a_flag_file_is_not_passed_over(tmp_path, capsys):
 
 def test_idle_settings_are_mentioned_even_if_they_come_in_a_config(capsys):
     config = Config(model_name="ResNet18", data="a", optimizer="adam", nesterov=True)
-    request.settle(
+    request.resolve(
         config, None, dict(validation_data="b", validation_fraction=0.3), {"model": None}
     )
     err = capsys.readouterr().err

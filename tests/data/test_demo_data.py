@@ -30,7 +30,6 @@ def demo(tmp_path_factory):
     return folder
 
 
-@pytest.mark.core
 def test_has_the_imagenet_layout(demo):
     assert sorted(path.name for path in demo.iterdir()) == [
         "train-00000-of-00002",

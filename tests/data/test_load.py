@@ -32,7 +32,6 @@ def met(batches):
     return [numbers(images) for images, _ in batches]
 
 
-@pytest.mark.core
 def test_each_training_pass_is_whole_and_new_and_the_seed_repeats_them(folder):
     batches = kcv_train.data.load(folder, image_size=8, batch_size=10, **KEPT)
     first, second = met(batches), met(batches)
@@ -81,9 +80,9 @@ def test_a_real_validation_shard(shared_data):
         ({"resize_mod": "squash"}, "Did you mean resize_mode"),
         ({"augment": False, "mixup_alpha": 0.2}, "no effect"),
         ({"split": "validation", "balanced_sampling": True}, "no effect"),
-        ({"crop_style": "none", "crop_area": (0.5, 1)}, "no effect with crop_style"),
-        ({"augment_policy": "trivial", "randaugment_magnitude": 0.5}, "no effect with augment_p"),
-        ({"eval_crop": 0.9}, "no effect with a random crop"),
+        ({"crop_style": "none", "crop_area": (0.5, 1)}, "no effect: `crop_style`"),
+        ({"augment_policy": "trivial", "randaugment_magnitude": 0.5}, "no effect: TrivialAugment"),
+        ({"eval_crop": 0.9}, "no effect: a random crop"),
         ({"rot90": True, "image_size": (8, 12)}, "`rot90` needs a square"),
         ({"augment": "yes"}, "must be a function"),
         ({"batch_size": 0}, "batch_size"),

@@ -47,7 +47,7 @@ def picture(seed, channel=0):
 
 
 def network(dtype="float32"):
-    """Its answers depend on where each pixel is, so any other framing shows."""
+    """Its answers depend on where each pixel is, so any other preprocessing shows."""
     keras.utils.set_random_seed(0)
     images = keras.Input((16, 24, 3))
     x = layers.Rescaling(1 / 16, -7, dtype="float32")(images)
@@ -146,7 +146,6 @@ def test_every_format_answers_as_predict_where_kcv_train_cannot_be_imported(
     )
 
 
-@pytest.mark.core
 def test_the_signature_for_files_decodes_as_predict_does(trained, served, tmp_path):
     image = picture(100)
     for orientation in range(1, 9):
@@ -169,7 +168,6 @@ def test_the_signature_for_files_decodes_as_predict_does(trained, served, tmp_pa
     assert [x.decode() for x in answer["label"].numpy()] == [NAMES[i] for i in expected.argmax(1)]
 
 
-@pytest.mark.core
 def test_an_export_that_disagrees_leaves_the_earlier_one(trained, tmp_path, monkeypatch, capsys):
     output = tmp_path / "model.keras"
     arguments = ["export", str(trained), "--output", str(output), "--check_images", "4"]
@@ -178,7 +176,7 @@ def test_an_export_that_disagrees_leaves_the_earlier_one(trained, tmp_path, monk
     assert "4 of 4 generated pictures" in printed.out and "--data" in printed.err
     build = eval_transform_portable.build
     monkeypatch.setattr(
-        eval_transform_portable, "build", lambda note: build({**note, "eval_crop": 1.0})
+        eval_transform_portable, "build", lambda metadata: build({**metadata, "eval_crop": 1.0})
     )
     assert main.run(arguments) == 1
     assert "disagrees with predict" in capsys.readouterr().err
@@ -187,7 +185,6 @@ def test_an_export_that_disagrees_leaves_the_earlier_one(trained, tmp_path, monk
         kcv_train.export(trained, output=trained)
 
 
-@pytest.mark.core
 def test_large_and_damaged_photos_do_not_count_against_an_export(trained, tmp_path):
     noise = np.random.default_rng(0).integers(0, 256, (333, 501, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "large.jpg")
@@ -197,10 +194,9 @@ def test_large_and_damaged_photos_do_not_count_against_an_export(trained, tmp_pa
     assert result["latency_size"] == [84, 126]
 
 
-@pytest.mark.core
 def test_a_mixed_precision_model_with_several_labels_is_written_in_float32(tmp_path):
-    note = {**NOTE, "multi_label": True, "eval_crop": 1.0}
-    saved_model.write(network("mixed_bfloat16"), note, tmp_path / "1")
+    metadata = {**NOTE, "multi_label": True, "eval_crop": 1.0}
+    saved_model.write(network("mixed_bfloat16"), metadata, tmp_path / "1")
     pixels = np.array(picture(0).resize((24, 16)))[None]
     exact = network()
     logits = keras.Model(exact.input, exact.get_layer("logits").output)(pixels).numpy()
@@ -230,7 +226,7 @@ def test_a_run_is_quantised_on_its_own_data(photos, tmp_path, capsys):
     assert result["precision"] == "int8" and np.int8 in tensor_types(output)
     assert result["examples"] + result["calibration_examples"] == 48
     assert result["calibration_overlap"] == 0
-    logged = model_file.note_of((tmp_path / "run/best.keras").read_bytes())["metrics"]
+    logged = model_file.metadata_of((tmp_path / "run/best.keras").read_bytes())["metrics"]
     assert result["accuracy"]["predict"] == pytest.approx(logged["val_accuracy"])
 
     assert main.run([*arguments, "float16"]) == 0
@@ -282,7 +278,6 @@ saved_model.write_plain(keras.saving.load_model(sys.argv[1]), "plain")
 """
 
 
-@pytest.mark.core
 def test_a_process_on_jax_exports_too(trained, served, tmp_path):
     if not importlib.util.find_spec("jax"):
         missing("needs the jax extra")

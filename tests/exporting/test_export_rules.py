@@ -9,8 +9,6 @@ import kcv_train
 from kcv_train.errors import UsageError
 from kcv_train.exporting import agreement, destination
 
-pytestmark = pytest.mark.core
-
 
 @pytest.mark.parametrize(
     ("arguments", "message"),

@@ -17,9 +17,10 @@ from support import images as pictures
 import kcv_train
 from kcv_train import UsageError
 from kcv_train.cli import main
-from kcv_train.inference import classifier, eval_data, metrics, saved, scoring
+from kcv_train.inference import classifier, eval_data, metrics, scoring
 from kcv_train.inference.outputs import Predictions
-from kcv_train.training.workloads.classification.class_objective import Objective
+from kcv_train.models.surgery import precision
+from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +101,16 @@ def test_the_held_out_part_is_found_by_path_and_by_content(run, loaded, home, tm
 
 def test_data_that_has_changed_or_gone_is_mentioned(run, home, tmp_path, capsys):
     copy = classifier.load(shutil.copytree(run.dir, tmp_path / "run"))
-    assert len(copy.open_split()) == len(run.predictions.records)  # From where training began.
-    copy = dataclasses.replace(copy, started_in=str(tmp_path / "gone"))
+    assert len(eval_data.open_split(copy)) == len(
+        run.predictions.records
+    )  # From where training began.
+    folder, record = copy.run
+    record = dataclasses.replace(record, started_in=str(tmp_path / "gone"))
+    copy = dataclasses.replace(copy, run=(folder, record))
     with pytest.raises(UsageError, match=r"give --data.*photos does not exist"):
-        copy.open_split()
+        eval_data.open_split(copy)
     shutil.rmtree(shutil.copytree(home / "photos", tmp_path / "photos") / "blue")
-    assert set(copy.open_split().labels) == {1, 2}
+    assert set(eval_data.open_split(copy).labels) == {1, 2}
     assert "have changed" in capsys.readouterr().err
 
 
@@ -113,13 +118,13 @@ def test_a_run_may_be_remote_unfinished_or_damaged(run, capsys):
     tf.io.gfile.makedirs(folder := "ram://inference/run")
     tf.io.gfile.copy(f"{run.dir}/config.json", f"{folder}/config.json")
     with pytest.raises(UsageError, match="no model yet"):
-        saved.find(folder)
+        classifier.load(folder)
     for name in ("best.keras", "last.keras"):
         tf.io.gfile.copy(f"{run.dir}/{name}", f"{folder}/{name}")
-    assert saved.find(folder).record["class_names"] == run.class_names
+    assert classifier.load(folder).run[1].class_names == run.class_names
     assert "has not finished" in capsys.readouterr().err
     tf.io.write_file(f"{folder}/best.keras", b"PK cut off")
-    assert saved.find(folder).path == f"{folder}/last.keras"
+    assert classifier.load(folder).metadata["metrics"]["epoch"] == len(run.history["epoch"])
     assert "last.keras is used" in capsys.readouterr().err
     with pytest.raises(UsageError, match="damaged"):
         classifier.load(f"{folder}/best.keras")
@@ -146,8 +151,8 @@ def test_flipping_averages_the_logits_of_a_stream_with_fewer_classes(loaded):
     images = np.random.default_rng(0).integers(0, 256, (5, 16, 16, 3), np.uint8)
     stream = tf.data.Dataset.from_tensor_slices((images, [0, 1, 1, 0, 0]))
     stream.class_names = ["red", "blue"]
-    uncropped = classifier.of_note(loaded.model, {**loaded.note, "eval_crop": 1.0})
-    found = scoring.score(uncropped, uncropped.open_split(data=stream), 2, flip=True)
+    uncropped = classifier.from_metadata(loaded.model, {**loaded.metadata, "eval_crop": 1.0})
+    found = scoring.score(uncropped, eval_data.open_split(uncropped, data=stream), 2, flip=True)
     both = [np.log(loaded.model(each.astype("float32"))) for each in (images, images[:, :, ::-1])]
     assert not np.allclose(*both, atol=1e-3)
     wanted = special.softmax(np.mean(both, 0), 1)
@@ -207,7 +212,7 @@ def test_mixed_precision_is_dropped_unless_the_machine_has_it(policy, tmp_path, 
     wanted = special.softmax(images.mean((1, 2)) / 20, 1)
     np.testing.assert_allclose(plain.probabilities(plain.logits(images)), wanted, atol=1e-6)
     monkeypatch.setattr("kcv_train.runtime.machine.cpu_has_bfloat16", lambda: True)
-    kept = saved.mixed_policy(classifier.load(path, as_trained=True).model)
+    kept = precision.mixed_policy(classifier.load(path, as_trained=True).model)
     assert kept == (policy if policy == "mixed_bfloat16" else None)
 
 
@@ -216,7 +221,9 @@ def test_each_loss_is_the_one_that_training_uses(multi_label, binary):
     logits = np.random.default_rng(0).normal(0, 3, (4, 3)).astype("float32")
     rows = np.eye(3, dtype="float32")[[0, 2, 1, 1]]
     given = Predictions(logits, rows if multi_label else rows.argmax(1), None, "abc", multi_label)
-    wanted = np.mean(Objective(3, multi_label, 0.2, binary=binary).losses(rows, logits))
+    wanted = np.mean(
+        ClassificationObjective(3, multi_label, 0.2, binary=binary).losses(rows, logits)
+    )
     assert metrics.cross_entropy(given, smoothing=0.2, binary=binary) == pytest.approx(wanted)
 
 

@@ -116,9 +116,9 @@ def test_a_model_without_an_opinion_is_not_right_about_everything():
 
 @pytest.mark.parametrize("true", [0.4, 2.5])
 def test_the_temperature_is_recovered(true):
-    temperature, note = calibration.fit_temperature(given := drawn(4000, temperature=true))
+    temperature, metadata = calibration.fit_temperature(given := drawn(4000, temperature=true))
     assert temperature == pytest.approx(true, rel=0.05)
-    assert "4,000" in note
+    assert "4,000" in metadata
     stated = (special.softmax(given.logits / (temperature * off), 1) for off in (1, 0.99, 1.01))
     assert np.argmin([metrics.log_loss(given.labels, each) for each in stated]) == 0
 
@@ -152,6 +152,6 @@ def right_but_for(mistakes, multi_label=False):
     ],
 )
 def test_the_temperature_is_guarded(given, temperature, reason):
-    found, note = calibration.fit_temperature(given)
+    found, metadata = calibration.fit_temperature(given)
     assert found == temperature
-    assert reason in note
+    assert reason in metadata

@@ -17,8 +17,8 @@ from kcv_train import UsageError
 from kcv_train.cli import main
 from kcv_train.inference import (
     classifier,
+    eval_data,
     image_files,
-    meter,
     prediction,
     prediction_formats,
     scoring,
@@ -32,9 +32,14 @@ NAMES = ("=red()", "green\x1b[2J", "blue")
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     network = classifier.load(pictures.mean_colour(), image_size=(20, 28))
-    note = {**network.framing, "class_names": NAMES, "multi_label": False, "temperature": 2.0}
+    metadata = {
+        **network.preprocessing,
+        "class_names": NAMES,
+        "multi_label": False,
+        "temperature": 2.0,
+    }
     path = tmp_path_factory.mktemp("model") / "colours.keras"
-    path.write_bytes(model_file.keras_bytes(network.model, note))
+    path.write_bytes(model_file.keras_bytes(network.model, metadata))
     return str(path)
 
 
@@ -103,7 +108,7 @@ def test_files_are_decoded_as_evaluation_decodes_them(model, shared_data, tmp_pa
     shutil.copytree(shared_data / "awkward/exif", tmp_path / "data/blue")
     shutil.copytree(shared_data / "awkward/webp", tmp_path / "data/blue/more")
     loaded = classifier.load(model)
-    scored = scoring.score(loaded, loaded.open_split(data="data"))
+    scored = scoring.score(loaded, eval_data.open_split(loaded, data="data"))
     predicted = [logits for _, logits in prediction.logits_of_files(loaded, "data")]
     assert len(predicted) == 20
     np.testing.assert_array_equal(predicted, scored.logits)
@@ -164,12 +169,3 @@ def test_a_closed_pipe_is_no_error(command, model, tmp_path, monkeypatch, capsys
         monkeypatch.setattr(sys, "stdout", pipe)
         assert main.run([command, *paths]) == 141
     assert not capsys.readouterr().err
-
-
-def test_progress_goes_to_standard_error(monkeypatch, capsys):
-    times = iter([0, 5, 20])
-    monkeypatch.setattr(meter, "time", type("", (), {"monotonic": lambda: next(times)}))
-    progress = meter.Meter(1000)
-    progress.show(50)
-    progress.show(200)
-    assert capsys.readouterr() == ("", "200/1,000 images  10.0 images/s  1:20 left\n")

@@ -25,13 +25,11 @@ def mixed_precision():
     keras.config.set_dtype_policy("float32")
 
 
-@pytest.mark.core
 def test_every_keras_application_is_offered():
     assert len(APPLICATIONS) > 35
-    assert set(applications.architectures()) == set(APPLICATIONS) < set(registry.names())
+    assert set(applications.FAMILY.architectures) == set(APPLICATIONS) < set(registry.names())
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("family", sorted({f.__module__ for f in APPLICATIONS.values()}))
 def test_scaling_matches_the_familys_preprocess_input(family):
     expected = importlib.import_module(family).preprocess_input(PIXELS.astype("float32"))
@@ -70,7 +68,6 @@ def test_gives_what_the_keras_model_gives_with_the_same_weights(name, kwargs):
     np.testing.assert_allclose(ours(PIXELS, training=True), expected, atol=2e-4)
 
 
-@pytest.mark.core
 def test_resnet18_has_torchvisions_parameter_count(resnet18):
     assert sum(np.prod(weight.shape) for weight in resnet18.trainable_weights) == 11_689_512
 
@@ -107,7 +104,6 @@ def numpy_resnet18(model, pixels):
     return x.mean(axis=(1, 2)) @ kernel + bias
 
 
-@pytest.mark.core
 def test_resnet18_computes_what_pytorch_defines(resnet18):
     logits = keras.Model(resnet18.input, resnet18.get_layer("logits").output)(PIXELS)
     np.testing.assert_allclose(logits, numpy_resnet18(resnet18, PIXELS), atol=1e-4)
@@ -119,7 +115,6 @@ def test_zero_last_gamma_zeroes_the_last_norm_of_each_block():
     assert zeroed == [f"layer{stage}_{block}_bn2/gamma" for stage in "1234" for block in "01"]
 
 
-@pytest.mark.core
 def test_the_head_stays_float32_under_mixed_precision_and_after_saving(mixed_precision, tmp_path):
     model = registry.build("MobileNet", 4, (32, 40), {"alpha": 0.25}, multi_label=True)
     model.get_layer("logits").bias.assign([0.0, 1.001, 2.0, -3.0])
@@ -132,7 +127,6 @@ def test_the_head_stays_float32_under_mixed_precision_and_after_saving(mixed_pre
     np.testing.assert_allclose(loaded(PIXELS)[0], expected, atol=1e-5)
 
 
-@pytest.mark.core
 def test_the_bgr_scaling_survives_saving(tmp_path):
     images = keras.Input(PIXELS.shape[1:])
     keras.Model(images, applications._SCALING["resnet"](images)).save(tmp_path / "model.keras")

@@ -39,7 +39,7 @@ def settled(monkeypatch):
     class Reached(Exception):
         pass
 
-    def stop(origin, config, *rest):
+    def stop(origin, config, *rest, **hooks):
         raise Reached(config)
 
     def settle(line):
@@ -59,7 +59,7 @@ def curve(config, replicas):
     """Returns the total batch, and the rate as a function of the epochs done on ImageNet."""
     from kcv_train.training import learning_rate, plan
 
-    planned = plan.resolve(config, replicas, IMAGENET)
+    planned = plan.make(config, plan.resolve(config, replicas, IMAGENET))
     schedule = learning_rate.schedule(config, planned)
     updates = planned.steps_per_epoch / config.gradient_accumulation_steps
     return planned.global_batch_size, lambda epochs: float(schedule(round(epochs * updates)))
@@ -283,14 +283,8 @@ def test_the_table_of_classes_counts_each_class_s_own_images():
 
 
 @pytest.fixture
-def tiny(tmp_path, monkeypatch):
+def tiny(tiny_model, tmp_path, monkeypatch):
     """Writes red and green pictures as RecordIO, and returns the flags of a quick run on them."""
-    import tiny_train
-
-    from kcv_train.models import registry
-
-    monkeypatch.setattr(registry, "_architectures", registry._architectures)
-    tiny_train.add_tiny_model()
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     for name, count in ("train", 8), ("val", 24):
@@ -309,19 +303,19 @@ def tiny(tmp_path, monkeypatch):
 
 
 def test_gluon_trains_on_rec_train_whatever_it_is_called(tiny, capsys):
-    from kcv_train.training.callbacks.epoch_files import read_history
+    from kcv_train.runs import history
 
     line = "--rec-train val.rec --rec-train-idx val.idx --rec-val train.rec --save-dir out"
     assert train(f"--recipe imagenet_gluon {tiny} {line} --num-epochs 3 --lr 0.02") == 0
     assert "this run's is 4, so it may diverge" in capsys.readouterr().err
     data = json.loads(pathlib.Path("out/config.json").read_text())["data"]
     assert (data["train"]["examples"], data["validation"]["examples"]) == (24, 8)
-    first, *_, last = read_history(pathlib.Path("out/metrics.csv").read_bytes())
+    first, *_, last = history.decode(pathlib.Path("out/metrics.csv").read_bytes())
     assert last["loss"] < first["loss"]
 
 
 def test_classify_numbers_its_folders_and_prints_its_results(tiny, capsys):
-    from kcv_train.training.callbacks.epoch_files import read_history
+    from kcv_train.runs import history
 
     line, runs = f"--recipe classify {tiny} --data . --epochs 2", pathlib.Path("runs/train-cls")
 
@@ -333,7 +327,7 @@ def test_classify_numbers_its_folders_and_prints_its_results(tiny, capsys):
     assert folders == ["exp"] and len(list((runs / "exp/checkpoints").glob("*.npz"))) == 1
     rows = [row.split() for row in out.splitlines()]
     assert rows[0][:5] == ["Epoch", "train_loss", "val_loss", "top1_acc", "top5_acc"]
-    last = read_history((runs / "exp/metrics.csv").read_bytes())[-1]
+    last = history.decode((runs / "exp/metrics.csv").read_bytes())[-1]
     assert rows[2][:4] == ["2/2", *(f"{last[k]:.4f}" for k in ("loss", "val_loss", "val_accuracy"))]
     best = json.loads((runs / "exp/results.json").read_text())["best"]["val_accuracy"]
     assert ["all", "24", f"{best:.4f}", "1.0000"] in rows
@@ -349,7 +343,8 @@ def test_classify_numbers_its_folders_and_prints_its_results(tiny, capsys):
 
 def test_classify_never_overwrites_a_run(tmp_path):
     from kcv_train import Config
-    from kcv_train.integrations.yolov5 import experiment_folders
+    from kcv_train.integrations.yolov5.experiment_folders import ExperimentNaming
+    from kcv_train.runs.record import RunRecord
 
     def record(**settings):
         return {
@@ -361,20 +356,21 @@ def test_classify_never_overwrites_a_run(tmp_path):
             "data": {},
         }
 
-    def chosen(choose, **settings):
-        return pathlib.Path(choose(str(exp), Config(**settings), record(**settings))).name
+    def chosen(exist_ok, **settings):
+        wanted = RunRecord.from_json(record(**settings), "")
+        return pathlib.Path(
+            ExperimentNaming(str(exp), exist_ok).choose(Config(**settings), wanted)
+        ).name
 
     (exp := tmp_path / "exp").mkdir()
     (exp / "config.json").write_text(stored := json.dumps(record()))
     (exp / "notes.txt").touch()
-    assert chosen(experiment_folders.next_or_unfinished) == "exp"
+    assert chosen(False) == "exp"
     for change in {"seed": 1}, {"epochs": 99}, {"fresh": True}:
-        assert chosen(experiment_folders.next_or_unfinished, **change) == "exp2"
+        assert chosen(False, **change) == "exp2"
     (exp / "results.json").write_text("{}")
-    assert chosen(experiment_folders.next_or_unfinished) == "exp2"
-    assert (
-        chosen(experiment_folders.in_place, epochs=99) == "exp" and (exp / "config.json").exists()
-    )
-    assert chosen(experiment_folders.in_place, seed=1) == "exp"
+    assert chosen(False) == "exp2"
+    assert chosen(True, epochs=99) == "exp" and (exp / "config.json").exists()
+    assert chosen(True, seed=1) == "exp"
     assert (exp / "replaced/config.json").read_text() == stored
     assert sorted(path.name for path in exp.glob("[!.]*")) == ["notes.txt", "replaced"]

@@ -101,7 +101,7 @@ def transformer():
     return kcv_train.train(data="pack", model=_transformer, epochs=1, run_dir="vit", **settings)
 
 
-def multi_loss(**changes):
+def task_arguments():
     """Ten steps, so that the last epoch is short."""
     x = np.random.default_rng(0).normal(size=(24, 3)).astype("float32")
     pairs = tf.data.Dataset.from_tensor_slices({"x": x, "y": x @ np.float32([[1], [-2], [0.5]])})
@@ -110,7 +110,7 @@ def multi_loss(**changes):
         inputs = keras.Input((3,), name="x")
         return keras.Model(inputs, layers.Dense(1)(inputs))
 
-    settings = dict(
+    return dict(
         model=model,
         losses={
             "squares": lambda batch, output: ops.square(output - batch["y"]),
@@ -122,11 +122,12 @@ def multi_loss(**changes):
         steps=10,
         steps_per_epoch=4,
         learning_rate=0.1,
-        precision="float32",
-        keep_checkpoints=2,
-        run_dir="multi_loss",
     )
-    return kcv_train.train_task(**{**settings, **changes})
+
+
+def multi_loss(**changes):
+    settings = dict(precision="float32", keep_checkpoints=2, run_dir="multi_loss")
+    return kcv_train.train_task(**{**task_arguments(), **settings, **changes})
 
 
 def weights_of(run):

@@ -1,5 +1,7 @@
 """A program or a command written for release 0.1.0 is still accepted. These tests stay."""
 
+import pathlib
+
 import kcv_train
 from kcv_train import config, recipe
 from kcv_train.cli import main
@@ -43,3 +45,23 @@ def test_the_learning_rate_finder_keeps_its_result(expected):
     found = kcv_train.find_learning_rate(data="photos", model_name="SmallNet", **programs.SMALL)
     assert set(programs.attributes(found)) >= set(expected["attributes"]["learning_rate_search"])
     assert found.plot == "runs/train-rate-test/rate_test.svg"
+
+
+def test_what_copies_of_the_example_recipes_import_is_still_there():
+    from kcv_train.tasks.api import start
+    from kcv_train.tasks.task import Task
+
+    from kcv_train import fields, origin
+    from kcv_train.config import Config, changes
+    from kcv_train.recipe import Option, Recipe, Values
+
+    def around(config, options: Values, _):
+        task = Task(summaries=None, **programs.task_arguments() | {"steps": options["steps"]})
+        asked = origin.Origin("mine", origin.command("mine", {**options, **changes(config)}, []))
+        return start(asked, task, {"report": False})
+
+    flags = {"steps": Option("Batches.", fields.integer(1), 600)}
+    config = Config(data="mine", model_name="mine")
+    copied = Recipe("mine", config, flags, classifies=False, around=around)
+    assert main.run(["--steps", "2"], copied) == 0
+    assert pathlib.Path("runs/mine/last.keras").exists()

@@ -35,6 +35,7 @@ from kcv_train.reporting import (
     snapshot,
     speed,
 )
+from kcv_train.runs.run_folder import RunFolder
 
 PETS = ("cat", "dog", "fox")
 
@@ -133,7 +134,9 @@ def test_mixed_labels_are_named_and_the_grid_is_written(tmp_path, pets):
     run_dir = made.write_bare(tmp_path, PETS, [], finished=False)
     images = np.zeros((2, 8, 8, 3), np.uint8) + np.uint8([[[[255, 0, 0]]], [[[0, 0, 255]]]])
     splits = made.Splits(split, split)
-    report_data.at_start(run_dir, images, np.array([[0.3, 0, 0.7], [0, 1, 0]]), PETS, splits, [])
+    report_data.at_start(
+        RunFolder(run_dir), images, np.array([[0.3, 0, 0.7], [0, 1, 0]]), splits, []
+    )
     sheet = Image.open(tmp_path / "augmented.png")
     assert [sheet.getpixel((x, 90)) for x in (90, 280)] == [(255, 0, 0), (0, 0, 255)]
     path = kcv_train.report(run_dir)

@@ -42,7 +42,7 @@ def watched(tmp_path_factory):
         kcv_train.report(folder, output=root / f"{epoch}.html")
         untouched.append(content(folder) == before)
 
-    stock = tiny_train.add_tiny_model()
+    family = tiny_train.add_tiny_model()
     try:
         run = kcv_train.train(
             kcv_train.Config(model_name="Tiny", image_size=16, batch_size=4, epochs=2),
@@ -55,7 +55,7 @@ def watched(tmp_path_factory):
             callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=look)],
         )
     finally:
-        registry._architectures = stock
+        registry.FAMILIES.remove(family)
     return types.SimpleNamespace(run=run, root=root, photos=photos, untouched=untouched)
 
 
@@ -102,6 +102,8 @@ def test_a_large_validation_set_is_sampled_and_a_lost_one_explained(watched, tmp
 def test_a_model_of_a_later_release_is_refused(watched, tmp_path, opened, name, monkeypatch):
     monkeypatch.chdir(tmp_path)
     best = shutil.copytree(watched.run.dir, tmp_path / "run") / "best.keras"
-    best.write_bytes(model_file.with_note(best.read_bytes(), {"format_version": 2}))
+    best.write_bytes(
+        model_file.with_json(best.read_bytes(), "kcv_train.json", {"format_version": 2})
+    )
     with pytest.raises(kcv_train.UsageError, match="format version 2"):
         opened(best.parent / name)

@@ -15,22 +15,24 @@ import pytest
 
 from kcv_train import Config, UsageError
 from kcv_train.errors import RunError
-from kcv_train.runs import checkpoints, lock, run_folder
+from kcv_train.runs import checkpoints, lock
 from kcv_train.runs import record as records
-from kcv_train.training import plan, storage
+from kcv_train.runs.naming import FolderNaming
+from kcv_train.runs.train_state import TrainState
+from kcv_train.runs.writer import Writer
+from kcv_train.training import job, plan
+from kcv_train.utils import fs
 
 
 def record(**settings):
-    described = {
-        "format_version": 1,
-        "recipe": "imagenet",
-        "settings": dataclasses.asdict(Config(**settings)),
-        "resolved": dataclasses.asdict(plan.resolve(Config(**settings), 1, 640)),
-        "hardware": {"replicas": 1},
-        "class_names": ["a", "b"],
-        "data": {"train": {"examples": 9, "fingerprint": "f"}},
-    }
-    return json.loads(json.dumps(described))
+    config = Config(**settings)
+    return records.RunRecord(
+        settings=records.settings_of(config),
+        resolved=plan.resolve(config, 1, 640),
+        hardware={"replicas": 1},
+        class_names=["a", "b"],
+        data={"train": {"examples": 9, "fingerprint": "f"}},
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,23 +58,29 @@ def test_a_command_finds_its_own_run(settings, expected, tmp_path, monkeypatch):
     for number, epochs, seed in (("", 3, 0), (2, 5, 0), (10, 5, 0), (11, 5, 1)):
         folder = pathlib.Path(f"runs/imagenet{number}")
         folder.mkdir(parents=True)
-        (folder / "config.json").write_text(json.dumps(record(epochs=epochs, seed=seed)))
-    assert run_folder.choose(Config(**settings), record(**settings)) == expected
+        (folder / "config.json").write_text(json.dumps(record(epochs=epochs, seed=seed).to_json()))
+    config = Config(**settings)
+    assert FolderNaming.of(config, "imagenet").choose(config, record(**settings)) == expected
 
 
 def test_hosts_with_different_data_are_refused():
-    mine = {**record(), "random_access": True}
-    other = {**mine, "data": {"train": {"examples": 8, "fingerprint": "g"}}}
-    records.require_agreement(mine, mock.Mock(gather=lambda value: [value, value]))
+    mine = record()
+    other = dataclasses.replace(mine, data={"train": {"examples": 8, "fingerprint": "g"}}).to_json()
+    job._require_agreement(mine, mock.Mock(gather=lambda value: [value, value]))
     with pytest.raises(UsageError, match="Host 1 differs from host 0 in train data: 9 -> 8"):
-        records.require_agreement(mine, mock.Mock(gather=lambda value: [value, other]))
+        job._require_agreement(mine, mock.Mock(gather=lambda value: [value, other]))
 
 
 def test_every_cut_and_flipped_bit_of_a_checkpoint_is_noticed():
-    stored = checkpoints.Checkpoint({"a": [1.5]}, {"model/0": np.arange(6.0).reshape(2, 3)})
+    stored = checkpoints.Checkpoint(
+        record(), TrainState(3), {"a": [1.5]}, {}, {"model/0": np.arange(6.0).reshape(2, 3)}
+    )
     data = checkpoints.encode(stored)
     read = checkpoints.decode(data)
-    assert checkpoints.is_whole(data) and read.state == stored.state
+    assert checkpoints.is_whole(data) and (read.train_state.step, read.callbacks) == (
+        3,
+        {"a": [1.5]},
+    )
     np.testing.assert_array_equal(read.arrays["model/0"], stored.arrays["model/0"])
     for index in range(len(data)):
         assert not checkpoints.is_whole(data[:index])
@@ -95,12 +103,12 @@ def test_a_live_process_keeps_others_out_and_a_killed_one_does_not(tmp_path):
 def test_a_remote_lease_holds_while_it_beats(host, tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
     folder = f"ram://{tmp_path.name}"
-    path = storage.join(folder, lock.NAME)
+    path = fs.join(folder, lock.NAME)
     dead = {"host": host, "pid": 1, "started": 0, "token": "old", "beat": 0}
-    storage.write(path, json.dumps(dead).encode())
+    fs.write(path, json.dumps(dead).encode())
     with lock.held(folder), pytest.raises(UsageError, match="in use by process"):
         lock.held(folder).__enter__()
-    assert not storage.exists(path)
+    assert not fs.exists(path)
 
 
 def test_a_process_whose_lease_was_taken_stops_and_leaves_it(tmp_path, monkeypatch):
@@ -108,16 +116,16 @@ def test_a_process_whose_lease_was_taken_stops_and_leaves_it(tmp_path, monkeypat
     folder = f"ram://{tmp_path.name}"
     rival = json.dumps({"host": "elsewhere", "pid": 7, "token": "new"}).encode()
     with pytest.raises(RunError, match="taken over by process 7"), lock.held(folder):
-        monkeypatch.setattr(storage, "read", lambda path: rival)
+        monkeypatch.setattr(fs, "read_if_exists", lambda path: rival)
         for _ in range(1000):
             time.sleep(0.02)
             lock.require_held()
-    assert storage.exists(storage.join(folder, lock.NAME))
+    assert fs.exists(fs.join(folder, lock.NAME))
     lock.require_held()
 
 
 def test_uploads_do_not_hold_up_the_caller_and_none_follows_a_failure(tmp_path):
-    writer, gate = storage.Writer(background=True), threading.Event()
+    writer, gate = Writer(background=True), threading.Event()
     writer.do(gate.wait)
     writer.write(str(tmp_path / "first"), b"1")
     writer.write(str(tmp_path / "no folder" / "second"), b"2")

@@ -10,8 +10,6 @@ from kcv_train import Config, UsageError
 from kcv_train.runtime import cluster, devices, machine
 from kcv_train.runtime.hardware import Facts, choose, choose_backend
 
-pytestmark = pytest.mark.core
-
 TF, BF16, F16, F32 = "tensorflow", "mixed_bfloat16", "mixed_float16", "float32"
 A100S, T4 = Facts(TF, "gpu", 4, (8, 0)), Facts(TF, "gpu", 1, (7, 5))
 

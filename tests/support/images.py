@@ -3,7 +3,9 @@
 import numpy as np
 from PIL import Image
 
-FRAMING = dict(image_size=(16, 16), resize_mode="crop", eval_crop=1.0, eval_interpolation="bicubic")
+PREPROCESSING = dict(
+    image_size=(16, 16), resize_mode="crop", eval_crop=1.0, eval_interpolation="bicubic"
+)
 COLOURS = ("red", "green", "blue")
 
 

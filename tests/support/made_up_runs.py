@@ -15,6 +15,7 @@ from kcv_train.data.sources.arrays import ArrayStore
 from kcv_train.data.splits.types import Split, Splits
 from kcv_train.inference.outputs import Predictions
 from kcv_train.reporting import report_data
+from kcv_train.runs.run_folder import RunFolder
 
 HOSTILE = (
     "<script>window.hit = 1</script>",
@@ -119,8 +120,8 @@ def write(folder, said, rows, temperature=1.5, images=None, findings=(), name_of
     store = NamedArrays(images, name_of or "photos/validation/{:04}.jpg".format)
     split = Split("validation", store, said.records, said.labels, names, said.multi_label)
     shown = said.labels[:18] if said.multi_label else np.eye(len(names))[said.labels[:18]]
-    report_data.at_start(run_dir, images[:18], shown, names, Splits(split, split), findings)
-    report_data.at_end(run_dir, split, said, temperature, "A note on the temperature.")
+    report_data.at_start(RunFolder(run_dir), images[:18], shown, Splits(split, split), findings)
+    report_data.at_end(RunFolder(run_dir), split, said, temperature, "A note on the temperature.")
     return run_dir
 
 

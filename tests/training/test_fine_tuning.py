@@ -50,6 +50,7 @@ class Changes(keras.callbacks.Callback):
         self.moved.append([not np.array_equal(*pair) for pair in pairs])
 
 
+@pytest.mark.also_on_jax
 def test_a_probe_then_staged_unfreezing_resumes_exactly(train, monkeypatch, capsys):
     changes = Changes()
     whole = train(**STAGED, model=backbone(), run_dir="whole", callbacks=[changes], report=True)
@@ -124,7 +125,8 @@ def test_fine_tuning_is_the_default_unless_a_model_is_named_alone(settings, reci
 
 
 def test_the_defaults_suit_the_hardware(monkeypatch, tmp_path):
-    (tmp_path / "config.json").write_text('{"settings": {"model_name": "DINOv2_S14"}}')
+    (tmp_path / "config.json").write_text('{"model_type": "dinov2"}')
+    (tmp_path / "model.safetensors").touch()
     adapt = request.default_recipe({}).adapt
     for attached, expected in ((False, (1, 196)), (True, (10, 224))):
         monkeypatch.setattr(machine, "usable_accelerator", lambda found=attached: found)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from kcv_train import Config, UsageError
-from kcv_train.training import learning_rate, progressive
+from kcv_train.training import learning_rate
+from kcv_train.training.plan import Phases
 
 
 @pytest.mark.parametrize(
@@ -22,8 +23,10 @@ from kcv_train.training import learning_rate, progressive
 )
 def test_the_stages(settings, expected):
     config = Config(epochs=10, **settings)
-    assert progressive.stages(config) == expected
-    assert learning_rate.callbacks(config)[-1].start_from_epoch == expected[-1][1]
+    assert Phases.of(config).sizes == expected
+    assert (
+        learning_rate.callbacks(config, Phases.of(config))[-1].start_from_epoch == expected[-1][1]
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,6 +68,7 @@ class Sides(keras.callbacks.Callback):
         self.model.next_batch = next_batch
 
 
+@pytest.mark.also_on_jax
 def test_a_run_grows_its_images_and_resumes_exactly_with_augmentation_on_the_device(train, capsys):
     same = dict(progressive_sizes=10, augment_on="device", cache="ram", checkpoint_every_steps=2)
     sides = Sides()
@@ -90,9 +94,8 @@ def test_a_run_grows_its_images_and_resumes_exactly_with_augmentation_on_the_dev
 
 def test_the_rate_is_not_lowered_before_the_full_size():
     stages = dict(progressive_sizes=96, progressive_epochs=20)
-    lowering = learning_rate.callbacks(Config(learning_rate_schedule="ReduceOnPlateau", **stages))[
-        0
-    ]
+    config = Config(learning_rate_schedule="ReduceOnPlateau", **stages)
+    lowering = learning_rate.callbacks(config, Phases.of(config))[0]
     model = keras.Sequential()
     model.compile(keras.optimizers.SGD(1.0))
     lowering.set_model(model)

@@ -19,7 +19,7 @@ import kcv_train
 from kcv_train import UsageError
 from kcv_train.errors import RunError
 from kcv_train.runs import model_file
-from kcv_train.training import storage
+from kcv_train.utils import fs
 
 FULL = dict(epochs=3, ema_decay=0.9, gradient_accumulation_steps=4, checkpoint_every_steps=4)
 
@@ -42,7 +42,6 @@ def checkpoints_of(folder):
     return sorted(path.name for path in pathlib.Path(folder, "checkpoints").glob("step-*"))
 
 
-@pytest.mark.core
 def test_signals_in_a_step_and_in_validation_save_and_the_run_ends_identical(
     train, finished, capsys
 ):
@@ -106,16 +105,18 @@ def test_a_finished_run_trains_nothing(train, copy, capsys):
 
 def test_more_epochs_continue_a_run_and_a_better_best_model_stays(train, copy, capsys):
     data = (copy / "best.keras").read_bytes()
-    note = model_file.note_of(data)
-    note["metrics"].update(val_accuracy=1.0, val_loss=0.0)
-    better = model_file.keras_bytes(model_file.load(data), note)
+    metadata = model_file.metadata_of(data)
+    metadata["metrics"].update(val_accuracy=1.0, val_loss=0.0)
+    better = model_file.keras_bytes(model_file.load(data), metadata)
     (copy / "best.keras").write_bytes(better)
     run = train(**{**FULL, "epochs": 5, "keep_every_epochs": 4, "keep_checkpoints": 2})
     assert "set to 3 epochs and is now set to 5. The warm-up" in capsys.readouterr().err
     assert run.dir == "runs/train" and run.history["epoch"] == [1, 2, 3, 4, 5]
     kept = (copy / "best.keras").read_bytes()
-    assert model_file.with_note(kept, note) == model_file.with_note(better, note)
-    assert model_file.note_of(kept)["metrics"] == note["metrics"]
+    assert model_file.with_json(kept, "kcv_train.json", metadata) == model_file.with_json(
+        better, "kcv_train.json", metadata
+    )
+    assert model_file.metadata_of(kept)["metrics"] == metadata["metrics"]
     assert checkpoints_of(copy) == [
         "step-000000024-keep.npz",
         "step-000000028.npz",
@@ -150,7 +151,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes(train, finished, monkeypat
     sync = os.fsync
 
     def fill_up(descriptor):
-        if pathlib.Path("runs/train/checkpoints/step-000000008.npz" + storage.PARTIAL).exists():
+        if any(pathlib.Path("runs/train/checkpoints").glob(f".step-000000008.*{fs.PARTIAL}")):
             raise OSError(errno.ENOSPC, "No space left on device")
         sync(descriptor)
 
@@ -166,10 +167,10 @@ def test_a_remote_run_resumes_although_a_rename_was_cut_off(train, finished, tmp
     with pytest.raises(KeyboardInterrupt):
         train(**FULL, run_dir=remote, callbacks=[Stop("step", 9)])
     newest = f"{remote}/checkpoints/step-000000009.npz"
-    storage.write(newest, storage.read(newest)[:1000])
+    fs.write(newest, fs.read_if_exists(newest)[:1000])
     train(**FULL, run_dir=remote)
     for name in ("best.keras", "last.keras", "metrics.csv"):
-        (tmp_path / name).write_bytes(storage.read(f"{remote}/{name}"))
+        (tmp_path / name).write_bytes(fs.read_if_exists(f"{remote}/{name}"))
     assert outcome(tmp_path) == outcome(finished[0])
     assert not pathlib.Path("ram:").exists()
 

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 from sklearn.metrics import average_precision_score, f1_score
+from support.plans import plan_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import kcv_train
@@ -17,6 +18,7 @@ from kcv_train import Config, UsageError
 from kcv_train import recipe as recipes
 from kcv_train.errors import RunError
 from kcv_train.models import registry
+from kcv_train.runs.record import ResolvedSettings
 from kcv_train.training import learning_rate, plan
 
 
@@ -37,7 +39,6 @@ def write_photos(root, counts):
     return photos
 
 
-@pytest.mark.core
 def test_a_run_leaves_files_that_give_the_logged_scores(train, records, capsys):
     run = train(
         epochs=3,
@@ -165,7 +166,9 @@ def test_a_loss_that_stays_infinite_ends_the_run_with_a_diagnosis(train):
 def test_a_late_bad_label_in_the_users_dataset_gets_a_short_error(train):
     images, labels = np.full((200, 16, 16, 3), 9, "uint8"), np.r_[np.arange(199) % 2, 7]
     own = tf.data.Dataset.from_tensor_slices((images, labels))
-    with pytest.raises(UsageError, match=r"(?s)Mend your tf.data.Dataset.*\[7\]") as raised:
+    with pytest.raises(
+        UsageError, match=r"(?s)Your tf.data.Dataset raised an error.*\[7\]"
+    ) as raised:
         train(data=own, validation_data=(images[:4], labels[:4]), class_names=["a", "b"])
     assert len(str(raised.value)) < 500
 
@@ -203,18 +206,23 @@ def test_a_mistake_is_refused_before_anything_is_written(train, changes, message
 
 def test_the_imagenet_recipe_scales_batch_and_rate_and_keeps_kerascv_s_rules():
     config = recipes.find("imagenet").config
-    assert plan.resolve(config, 4, 1_281_167) == plan.Pace(512, pytest.approx(0.2), 2502)
-    assert plan.resolve(config.replace(global_batch_size=64), 4, 640) == plan.Pace(64, 0.025, 10)
+    assert plan.resolve(config, 4, 1_281_167) == ResolvedSettings(512, pytest.approx(0.2), 2502, [])
+    assert plan.resolve(config.replace(global_batch_size=64), 4, 640) == ResolvedSettings(
+        64, 0.025, 10, []
+    )
     with pytest.raises(UsageError, match="Use 96 or 104"):
         plan.resolve(config.replace(global_batch_size=100), 8, 640)
 
-    plateau, stopping = learning_rate.callbacks(config)
+    plateau, stopping = learning_rate.callbacks(config, plan.Phases.of(config))
     assert (plateau.factor, plateau.patience, plateau.min_delta) == (0.1, 10, 0.001)
     assert (plateau.min_lr, stopping.patience, learning_rate.clip_norm(config)) == (1e-4, 20, 10)
     assert plateau.monitor == stopping.monitor == "val_loss"
 
     cosine = config.replace(learning_rate_schedule="CosineDecayWithWarmup", epochs=10)
-    rate = learning_rate.schedule(cosine, plan.Pace(512, 0.2, 100))
+    rate = learning_rate.schedule(cosine, plan_of(cosine, 512, 0.2, 100))
     values = [float(rate(step)) for step in (0, 50, 100, 200, 600, 1000)]
     assert values == pytest.approx([0, 0.1, 0.2, 0.2, 0.1, 0], abs=1e-6)
-    assert learning_rate.clip_norm(cosine) == 0 and len(learning_rate.callbacks(cosine)) == 1
+    assert (
+        learning_rate.clip_norm(cosine) == 0
+        and len(learning_rate.callbacks(cosine, plan.Phases.of(cosine))) == 1
+    )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 
 import numpy as np
 
@@ -30,7 +29,7 @@ def check(config: Config) -> Findings:
     """
     stored, notes, errors = _splits_to_report(config), [], []
     try:
-        with contextlib.redirect_stderr(io.StringIO()):  # The readers have had their say.
+        with log.muted():  # The readers have logged all this already.
             run = open_splits(config)
     except UsageError as error:
         run = None

@@ -14,8 +14,8 @@ _LONGEST = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
-class Framing:
-    """The four settings of `config.FRAMING`, and the geometry that they stand for."""
+class EvalTransform:
+    """The four settings of `config.PREPROCESSING`, and the geometry that they stand for."""
 
     size: tuple[int, int]
     mode: str = "crop"
@@ -23,7 +23,7 @@ class Framing:
     interpolation: str = "bicubic"
 
     @classmethod
-    def of(cls, config: Config) -> "Framing":
+    def of(cls, config: Config) -> "EvalTransform":
         return cls(
             config.image_size,
             config.resize_mode or cls.mode,

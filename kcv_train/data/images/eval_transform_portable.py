@@ -2,7 +2,7 @@
 
 An antialiased resize is linear in the pixels and treats rows and columns apart, so it is two matrix
 products. The matrices are worked out from the input's size and include the crop or the black bars.
-`data.framing` is the definition that this follows.
+`data.preprocessing` is the definition that this follows.
 """
 
 import math
@@ -13,18 +13,18 @@ import numpy as np
 from keras import KerasTensor, ops
 
 
-def build(note: dict[str, Any]) -> keras.Model:
+def build(metadata: dict[str, Any]) -> keras.Model:
     """Returns a model from uint8 RGB of any size to the float32 input of the noted model."""
     images = keras.Input((None, None, 3), dtype="uint8", name="images")
     planes = ops.transpose(ops.cast(images, "float32"), (0, 3, 1, 2))
     centres = _centres(planes[:1, :1, :, :1]), _centres(planes[:1, :1, :1, :])
     sides = [ops.max(each, axis=1, keepdims=True) + 0.5 for each in centres]
-    frame = [math.floor(size / note["eval_crop"]) for size in note["image_size"]]
+    frame = [math.floor(size / metadata["eval_crop"]) for size in metadata["image_size"]]
     matrices = []
-    for axis, size in enumerate(note["image_size"]):
-        resized = _resized(note["resize_mode"], axis, sides, frame)
+    for axis, size in enumerate(metadata["image_size"]):
+        resized = _resized(metadata["resize_mode"], axis, sides, frame)
         matrices.append(
-            _matrix(centres[axis], sides[axis], resized, size, note["eval_interpolation"])
+            _matrix(centres[axis], sides[axis], resized, size, metadata["eval_interpolation"])
         )
     planes = ops.matmul(ops.matmul(matrices[0], planes), ops.transpose(matrices[1]))
     pixels = ops.floor(ops.clip(planes, 0.0, 255.0) + 0.5)

@@ -10,7 +10,7 @@ from kcv_train.augment.sequence import Augment, Steps
 from kcv_train.augment.stateless import Stateless
 from kcv_train.config import Config
 from kcv_train.data.images import headers
-from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.images.eval_transform import EvalTransform
 from kcv_train.data.tf_helpers import plain
 
 
@@ -49,17 +49,17 @@ class View(abc.ABC):
 class EvaluationView(View):
     """Fits a whole picture to the input size."""
 
-    def __init__(self, framing: Framing) -> None:
-        self.framing = framing
+    def __init__(self, preprocessing: EvalTransform) -> None:
+        self.preprocessing = preprocessing
 
     def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        return tf.concat([tf.zeros_like(sizes), sizes], 1), self.framing.resized(sizes)
+        return tf.concat([tf.zeros_like(sizes), sizes], 1), self.preprocessing.resized(sizes)
 
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
-        return self.framing.apply(pixels, target)
+        return self.preprocessing.apply(pixels, target)
 
     def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
-        if self.framing.keeps(tuple(pictures.shape[1:3])):
+        if self.preprocessing.keeps(tuple(pictures.shape[1:3])):
             return pictures
         return super().finish_batch(pictures, drawn)
 
@@ -67,8 +67,10 @@ class EvaluationView(View):
 class UncroppedView(EvaluationView):
     """Frames a picture as evaluation does, then augments it."""
 
-    def __init__(self, framing: Framing, config: Config, augment: Augment | None = None) -> None:
-        super().__init__(framing)
+    def __init__(
+        self, preprocessing: EvalTransform, config: Config, augment: Augment | None = None
+    ) -> None:
+        super().__init__(preprocessing)
         self.steps = Steps(config, augment)
 
     def draw(self, seed: tf.Tensor, count: int) -> Any:
@@ -80,7 +82,7 @@ class UncroppedView(EvaluationView):
     def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
         if "seed" in drawn:  # The user's function takes one image at a time.
             return View.finish_batch(self, pictures, drawn)
-        return EvaluationView(self.framing).finish_batch(pictures, ())
+        return EvaluationView(self.preprocessing).finish_batch(pictures, ())
 
 
 class TrainingView(View):
@@ -90,7 +92,7 @@ class TrainingView(View):
 
     def __init__(self, config: Config, augment: Augment | None = None) -> None:
         self._config, self.steps = config, Steps(config, augment)
-        self._size, self._mode = config.image_size, Framing.of(config).mode
+        self._size, self._mode = config.image_size, EvalTransform.of(config).mode
         self._like_torchvision = config.crop_style == "torchvision"
         self._antialias = self._like_torchvision if config.antialias is None else config.antialias
 

@@ -10,20 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
-import tqdm
 
-from kcv_train import paths
 from kcv_train.config import Config
 from kcv_train.data import parallel
 from kcv_train.data.pack import tfrecord_writer
 from kcv_train.data.pack.transcode import transcode
-from kcv_train.data.sources import fs
 from kcv_train.data.sources.tfrecord import MANIFEST, MANIFEST_VERSION
 from kcv_train.data.splits.opening import find_splits
 from kcv_train.data.splits.types import Split
 from kcv_train.errors import RunError, UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 from kcv_train.utils.text import plural
 
 _SHARD_BYTES = 128 * 2**20
@@ -92,31 +88,31 @@ def pack(
         "splits": {},
     }
     try:
-        tf.io.gfile.makedirs(output)
+        fs.make_writable(output, "output")
         for path in leftovers:
-            tf.io.gfile.remove(path)
-        _write_manifest(output, manifest)
-    except fs.READ_ERRORS as error:
+            fs.remove(path)
+    except OSError as error:
         raise UsageError(f"Cannot write to {output}: {error}. Choose another --output.") from None
     try:
+        _write_manifest(output, manifest)
         for split in splits.values():
             share = shards and -(-shards * len(split) // len(largest))
             _pack_split(split, config, output, manifest, share)
         manifest["complete"] = True
         _write_manifest(output, manifest)
-    except fs.READ_ERRORS as error:
+    except OSError as error:
         raise RunError(f"Packing into {output} stopped: {error}. Fix that and repeat.") from error
     return manifest
 
 
 def _leftovers(output: str) -> list[str]:
     """Returns the files of an unfinished pack in `output`. Raises if it holds anything else."""
-    fs.check_scheme(output)
+    fs.require_reachable(output, "output")
     if not fs.exists(output):
         return []
     if not fs.is_dir(output):
         raise UsageError(f"{output} is a file. Give a new or empty folder as --output.")
-    present, ours = {name.strip("/") for name in tf.io.gfile.listdir(output)}, set()
+    present, ours = set(fs.names_in(output)), set()
     complete = False
     with contextlib.suppress(UsageError, KeyError, TypeError, AttributeError):
         manifest = fs.read_json(fs.join(output, MANIFEST))
@@ -130,19 +126,18 @@ def _leftovers(output: str) -> list[str]:
             f"{output} holds {others[0]}, which `pack` did not write. "
             "Give a new or empty folder as --output."
         )
-    ours |= set(map(tfrecord_writer.partial_name, ours))
+    ours |= {name for name in present if name.endswith((fs.PARTIAL, ".partial"))}
     return [fs.join(output, name) for name in present & ours - {MANIFEST}]
 
 
 def _write_manifest(output: str, manifest: dict[str, Any]) -> None:
-    with tfrecord_writer.atomically(output, MANIFEST) as path, tf.io.gfile.GFile(path, "w") as file:
-        file.write(json.dumps(manifest, indent=1) + "\n")
+    fs.write(fs.join(output, MANIFEST), (json.dumps(manifest, indent=1) + "\n").encode())
 
 
 def _pack_split(
     split: Split, config: Config, output: str, manifest: dict[str, Any], shards: int | None
 ) -> None:
-    scratch = None if paths.is_remote(output) else output
+    scratch = None if fs.is_remote(output) else output
     with contextlib.closing(_Shuffler(scratch, np.random.default_rng(config.seed))) as shuffler:
         skipped = _convert(split, shuffler, manifest["max_side"], config.max_damaged_fraction)
         count = min(shards or -(-shuffler.bytes // _SHARD_BYTES), shuffler.count)
@@ -157,11 +152,10 @@ def _pack_split(
             "skipped": skipped,
         }
         _write_manifest(output, manifest)  # First, so that a later pack knows these files for ours.
-        with tqdm.tqdm(shuffler.drain(), f"Writing {stem}", shuffler.count, unit="image") as bar:
+        with log.ProgressBar(f"Writing {stem}", shuffler.count, shuffler.drain()) as bar:
             shuffled = iter(bar)
             for name, size in sizes.items():
                 tfrecord_writer.write_shard(output, name, itertools.islice(shuffled, size))
-            next(shuffled, None)  # Lets the bar count the last image.
     log.info(f"{split.name}: {plural(shuffler.count, 'image')} in {plural(count, 'shard')}.")
 
 

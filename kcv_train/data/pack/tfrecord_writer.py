@@ -1,9 +1,10 @@
 """Writes TFRecord shards in the classic ImageNet layout."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
+
+from kcv_train.utils import fs
 
 
 def shard_name(split: str, index: int, count: int) -> str:
@@ -52,25 +53,12 @@ def example(
     return record.SerializeToString(deterministic=True)
 
 
-def partial_name(name: str) -> str:
-    """Returns the name of a file while it is written. Readers pass over names with a first dot."""
-    return f".{name}.partial"
-
-
-@contextlib.contextmanager
-def atomically(folder: str, name: str) -> Iterator[str]:
-    """Gives a path to write, which takes the place of `folder/name` if nothing goes wrong."""
-    partial = tf.io.gfile.join(folder, partial_name(name))
-    try:
-        yield partial
-        tf.io.gfile.rename(partial, tf.io.gfile.join(folder, name), overwrite=True)
-    finally:
-        with contextlib.suppress(tf.errors.OpError):
-            tf.io.gfile.remove(partial)
-
-
 def write_shard(folder: str, name: str, examples: Iterable[bytes]) -> None:
     """Writes a shard, which appears under its name only once it is whole."""
-    with atomically(folder, name) as path, tf.io.TFRecordWriter(path) as writer:
+    with (
+        fs.replacing(fs.join(folder, name)) as path,
+        fs.gfile(),
+        tf.io.TFRecordWriter(path) as writer,
+    ):
         for record in examples:
             writer.write(record)

@@ -17,7 +17,7 @@ from kcv_train.augment.stateless import Stateless
 from kcv_train.config import Config
 from kcv_train.data.images import headers
 from kcv_train.data.images.decode import decode_batches
-from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.images.eval_transform import EvalTransform
 from kcv_train.data.images.views import EvaluationView, TrainingView, UncroppedView, View, WholeView
 from kcv_train.data.pipeline import cache, weighting
 from kcv_train.data.pipeline.damage import Damage
@@ -44,7 +44,14 @@ class Pipeline:
     """
 
     def __init__(
-        self, split: Split, config: Config, batch_size: int, *, host: int = 0, hosts: int = 1
+        self,
+        split: Split,
+        config: Config,
+        batch_size: int,
+        *,
+        host: int = 0,
+        hosts: int = 1,
+        damage: Damage | None = None,
     ) -> None:
         if batch_size % hosts:
             raise UsageError(
@@ -54,15 +61,17 @@ class Pipeline:
         self._host, self._hosts = host, hosts
         self._full_size = self
         self._configure(config)
-        self.damage = Damage(split, config.max_damaged_fraction)
+        self.damage = damage or Damage(split, config.max_damaged_fraction)
         self.training_steps = len(split) // batch_size
         self.evaluation_steps = math.ceil(len(split) / batch_size)
 
     def _configure(self, config: Config) -> None:
-        self._config, self._framing = config, Framing.of(config)
+        self._config, self._preprocessing = config, EvalTransform.of(config)
         # Cached pictures are framed already.
         cached = config.cache != "none"
-        self._fitted = EvaluationView(Framing(config.image_size) if cached else self._framing)
+        self._fitted = EvaluationView(
+            EvalTransform(config.image_size) if cached else self._preprocessing
+        )
 
     def shrunk(self, size: tuple[int, int]) -> "Pipeline":
         """Returns a pipeline for smaller images that shares this one's cache and `damage`."""
@@ -130,7 +139,7 @@ class Pipeline:
 
     def _training_view(self, augment: Augment | None) -> View:
         if self._config.crop_style == "none":
-            return UncroppedView(self._fitted.framing, self._config, augment)
+            return UncroppedView(self._fitted.preprocessing, self._config, augment)
         return TrainingView(self._config, augment)
 
     def _tuned(self, batches: _Dataset, extensible: bool = False) -> _Dataset:
@@ -226,7 +235,7 @@ class Pipeline:
 
     @functools.cached_property
     def _cached_fitted(self) -> Split:
-        return self._cached(EvaluationView(self._framing), repr(self._framing))
+        return self._cached(EvaluationView(self._preprocessing), repr(self._preprocessing))
 
     def _cached(self, view: View, variant: str) -> Split:
         @plain

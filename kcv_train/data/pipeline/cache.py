@@ -2,22 +2,18 @@
 
 import dataclasses
 import hashlib
-import os
 import pathlib
 import shutil
-import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import psutil
 import tensorflow as tf
-import tqdm
 
-from kcv_train import paths
 from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
 from kcv_train.data.tf_helpers import plain
 from kcv_train.errors import RunError, UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 _FORMAT = 1
 # The share of the free memory or disk that a cache may take.
@@ -79,8 +75,7 @@ def _within(room: int, place: str, fix: str, split: Split, pictures: Pictures) -
     """Yields the files, and stops as soon as their mean size shows that they will not fit."""
     total, used = len(split), 0
     sample = min(total, 64)
-    shown = tqdm.tqdm(pictures(), "Caching", total, leave=False, file=sys.stderr, disable=None)
-    for done, data in enumerate(shown, 1):
+    for done, data in enumerate(log.ProgressBar("Caching", total, pictures()), 1):
         used += len(data)
         need = used / done * total
         if done >= sample and need > _SHARE * room:
@@ -107,7 +102,7 @@ def _on_disk(split: Split, variant: str, pictures: Pictures) -> Callable[[np.nda
     """Opens or writes a file that holds the pictures, then the offset of each and of their end."""
     key = hashlib.sha256(f"{_FORMAT} {variant} {split.store.revision()}".encode())
     key.update(split.records.tobytes())
-    path = paths.cache_dir() / "images" / f"{key.hexdigest()[:32]}.bin"
+    path = fs.cache_dir() / "images" / f"{key.hexdigest()[:32]}.bin"
     offsets = _read_offsets(path, len(split))
     if offsets is None:
         try:
@@ -142,20 +137,10 @@ def _read_offsets(path: pathlib.Path, count: int) -> np.ndarray | None:
 
 def _write(path: pathlib.Path, split: Split, pictures: Pictures) -> np.ndarray:
     path.parent.mkdir(parents=True, exist_ok=True)
-    for left in path.parent.glob("*.partial-*"):
-        writer = left.suffix.rpartition("-")[2]
-        if writer.isdigit() and not psutil.pid_exists(int(writer)):
-            left.unlink(missing_ok=True)
-    partial = path.with_suffix(f".partial-{os.getpid()}")
+    fs.remove_partial_files(str(path.parent))
     room, place = shutil.disk_usage(path.parent).free, f"disk in {path.parent}"
-    try:
-        with partial.open("wb") as file:
-            files = _within(room, place, "Set KCV_TRAIN_CACHE to a larger disk", split, pictures)
-            offsets = np.cumsum([0, *map(file.write, files)]).astype("<i8")
-            file.write(offsets.tobytes())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with fs.replacing(str(path)) as partial, open(partial, "wb") as file:
+        files = _within(room, place, "Set KCV_TRAIN_CACHE to a larger disk", split, pictures)
+        offsets = np.cumsum([0, *map(file.write, files)]).astype("<i8")
+        file.write(offsets.tobytes())
     return offsets

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.splits.types import IndexedStore
-from kcv_train.data.stores import shard_stores
+from kcv_train.data.stores import reading
 from kcv_train.errors import UsageError
 from kcv_train.utils import log
 
@@ -58,11 +58,11 @@ class ArrayStore(IndexedStore):
         return self._keys
 
     def fingerprint(self) -> str:
-        return shard_stores.digest(self._keys)
+        return reading.digest(self._keys)
 
     def revision(self) -> str:
         sums = np.fromiter((zlib.crc32(image.tobytes()) for image in self._images), np.uint32)
-        return shard_stores.digest(np.array(self._images.shape), sums)
+        return reading.digest(np.array(self._images.shape), sums)
 
     def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
         def convert(record: tf.Tensor, pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -70,9 +70,7 @@ class ArrayStore(IndexedStore):
 
         spec = tf.TensorSpec(self._images.shape[1:], self._images.dtype)
         return (
-            shard_stores.read_in_python(records, self._images.__getitem__, spec)
-            .map(convert)
-            .unbatch()
+            reading.read_in_python(records, self._images.__getitem__, spec).map(convert).unbatch()
         )
 
 

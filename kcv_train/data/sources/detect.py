@@ -1,7 +1,8 @@
 """Recognises the format of the data and hands it to its reader."""
 
+import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,57 +12,41 @@ from kcv_train.config import DATA_FORMATS, Config
 from kcv_train.data.sources import (
     arrays,
     folders,
-    fs,
-    idx,
     imagenet,
     lists,
     named,
-    parquet,
     pipe,
-    recordio,
     stream,
     tfds,
     tfrecord,
-    webdataset,
 )
-from kcv_train.data.splits.stored import SPLIT_NAMES, Part, canonical_split
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import SPLIT_NAMES, canonical_split
+from kcv_train.data.splits.stored import Part
 from kcv_train.data.stores import fifos, shard_files
 from kcv_train.errors import UsageError, did_you_mean
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
-_READERS: dict[str, Callable[[str], dict[str, Part]]] = {
-    "folders": folders.read,
-    "list": lists.read,
-    "imagenet": imagenet.read,
-    "tfrecord": tfrecord.read,
-    "tfds": tfds.read,
-    "idx": idx.read,
-    "recordio": recordio.read,
-    "webdataset": webdataset.read,
-    "parquet": parquet.read,
+_MODULES = {name: "lists" if name == "list" else name for name in DATA_FORMATS}
+_FORMATS: dict[str, DataFormat] = {
+    name: importlib.import_module(f"{__package__}.{module}").FORMAT
+    for name, module in _MODULES.items()
 }
-_BY_NAME: dict[str, Callable[[str], bool]] = {
-    "parquet": parquet.is_shard,
-    "recordio": recordio.is_shard,
-    "idx": idx.is_images,
-    "tfrecord": tfrecord.is_shard,
-    "webdataset": webdataset.is_shard,
-}
+
+
+def _format_by_name(files: Sequence[str]) -> str | None:
+    matching = (name for name, each in _FORMATS.items() if any(map(each.matches_name, files)))
+    return next(matching, None)
 
 
 def _file_format(path: str) -> str:
     name = os.path.basename(path)
     if folders.suffix(name) in (*lists.SUFFIXES, "json", "txt"):
         return "list"
-    for data_format, accepts in _BY_NAME.items():
-        if accepts(name):
-            return data_format
+    if found := _format_by_name([name]):
+        return found
     start = fs.head(path, 512)
-    if tfrecord.is_header(start[:12]):
-        return "tfrecord"
-    if start[257:262] == b"ustar":
-        return "webdataset"
-    if found := {recordio.MAGIC: "recordio", b"PAR1": "parquet"}.get(start[:4]):
+    if found := next((name for name, each in _FORMATS.items() if each.matches_start(start)), None):
         return found
     fix = f"Give a folder, or --data_format with one of: {', '.join(DATA_FORMATS)}."
     if start.startswith(b"PK"):
@@ -79,7 +64,7 @@ def _folder_format(folder: str) -> str | None:
     splits = [fs.join(folder, name) for name in inner if name.lower() in SPLIT_NAMES]
     files = files + [name for split in splits for name in fs.entries(split)[1]]
     files = [name for name in files if folders.suffix(name) not in folders.IMAGE_SUFFIXES]
-    found = next((name for name, accepts in _BY_NAME.items() if any(map(accepts, files))), None)
+    found = _format_by_name(files)
     if found not in (None, "webdataset"):
         return found
     if lists.find(folder):
@@ -111,7 +96,7 @@ def _recognise(path: str, wanted: str | None, depth: int = 4) -> tuple[str, str]
 
 
 def _read_path(path: str, wanted: str | None) -> dict[str, Part]:
-    fs.check_scheme(path)
+    fs.require_reachable(path, "data")
     if fifos.is_channel(path):
         if wanted not in (None, "tfrecord"):
             raise UsageError(f"{path} is a pipe, which must carry TFRecords, not {wanted} data.")
@@ -125,7 +110,7 @@ def _read_path(path: str, wanted: str | None) -> dict[str, Part]:
             raise UsageError(f"{path} does not exist.{hint}")
         path = folder
     data_format, place = _recognise(path, wanted)
-    parts = _READERS[data_format](place)
+    parts = _FORMATS[data_format].read(place)
     if not parts and data_format == "folders" and folders.has_images(place):
         raise UsageError(
             f"The images in {place} have no labels. Put them in a folder per class, or list them "

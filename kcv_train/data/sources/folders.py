@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kcv_train.data.sources import fs
-from kcv_train.data.splits.stored import SPLIT_NAMES, Labels, Part, split_in
-from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import SPLIT_NAMES, split_in
+from kcv_train.data.splits.stored import Labels, Part
+from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
-from kcv_train.paths import is_remote
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
+from kcv_train.utils.fs import is_remote
 
 IMAGE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png gif bmp dib webp tif tiff ppm pgm pbm pnm avif jp2 tga heic heif".split()  # noqa: SIM905
@@ -154,3 +155,6 @@ def read(path: str) -> dict[str, Part]:
     if others := [name for name in fs.entries(path)[0] if name not in used]:
         log.info(f"Folders that are not splits are left out: {', '.join(others[:5])} in {path}.")
     return parts
+
+
+FORMAT = DataFormat(read)

@@ -7,10 +7,13 @@ import zlib
 
 import numpy as np
 
-from kcv_train.data.sources import arrays, fs
-from kcv_train.data.splits.stored import Part, split_in
+from kcv_train.data.sources import arrays
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import split_in
+from kcv_train.data.splits.stored import Part
 from kcv_train.data.stores import shard_index
 from kcv_train.errors import UsageError
+from kcv_train.utils import fs
 
 #: Limit on one file's array, which is held in memory.
 MAX_BYTES = 16 * 2**30
@@ -45,7 +48,7 @@ def read_array(path: str) -> np.ndarray:
                 data += chunk
     except EOFError:
         raise shard_index.cut_off(path, "before its end") from None
-    except (*fs.READ_ERRORS, zlib.error) as error:
+    except (OSError, zlib.error) as error:
         raise fs.unreadable(path, error) from None
     if len(data) != size:
         fault = "cut off" if len(data) < size else "too long"
@@ -78,3 +81,6 @@ def read(path: str) -> dict[str, Part]:
         split: arrays.read(read_array(file), read_array(_labels_beside(file)), file)
         for split, file in found.items()
     }
+
+
+FORMAT = DataFormat(read, is_images)

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kcv_train.data.sources import folders, fs, webdataset
+from kcv_train.data.sources import folders, webdataset
+from kcv_train.data.sources.data_format import DataFormat
 from kcv_train.data.splits.stored import Labels, Part
-from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
-from kcv_train.paths import is_remote
+from kcv_train.utils import fs
+from kcv_train.utils.fs import is_remote
 
 _KAGGLE = ("ILSVRC", "Data", "CLS-LOC")
 _TRAIN = ("train", "ilsvrc2012_img_train")
@@ -153,3 +155,6 @@ def read(path: str) -> dict[str, Part]:
             "in it into train/SYNSET/, and the validation tar into val/."
         )
     return {name: part for name, part in parts.items() if part}
+
+
+FORMAT = DataFormat(read)

@@ -10,21 +10,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from kcv_train.data.sources import folders, fs
-from kcv_train.data.splits.stored import (
-    LABEL_COLUMNS,
-    MAX_CLASSES,
-    SPLIT_NAMES,
-    Labels,
-    Part,
-    canonical_split,
-    split_in,
-    whole_number,
-)
-from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.sources import folders
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import SPLIT_NAMES, canonical_split, split_in
+from kcv_train.data.splits.stored import LABEL_COLUMNS, MAX_CLASSES, Labels, Part, whole_number
+from kcv_train.data.stores.file_store import FileStore
 from kcv_train.data.tables import table_files
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 from kcv_train.utils.string_list import Texts
 
 SUFFIXES = ("csv", "tsv", "jsonl", "ndjson")
@@ -203,7 +196,7 @@ def _locate(files: Texts, rows: Sequence[int], path: str, split: str) -> FileSto
 def _path(root: str, name: str) -> str:
     if "://" not in name:
         return os.path.join(root, name)
-    fs.check_scheme(name)
+    fs.require_reachable(name, "data")
     return name
 
 
@@ -313,3 +306,6 @@ def read(path: str) -> dict[str, Part]:
             raise UsageError(f"{file} is a second list of the {min(twice)} split. Give one list.")
         parts |= found
     return parts
+
+
+FORMAT = DataFormat(read)

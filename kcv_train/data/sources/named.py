@@ -4,9 +4,11 @@ import os
 import re
 from typing import Any
 
-from kcv_train.data.sources import fs, tfds
+from kcv_train._compat import tensorflow_internals
+from kcv_train.data.sources import tfds
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
+from kcv_train.utils.text import clip
 
 SHORT_NAMES = {
     "mnist": "mnist",
@@ -31,8 +33,6 @@ def _data_dir() -> str:
 def _builder_class(dataset: str) -> Any:
     import tensorflow_datasets
 
-    # Left on, TFDS asks Google Cloud Storage, and so a metadata server, about every dataset.
-    tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled = True
     if dataset == "imagewoof":
         from kcv_train.data.sources.imagewoof import Imagewoof
 
@@ -56,7 +56,7 @@ def _download(builder_class: Any, name: str, config: str | None, version: str | 
         settings = tensorflow_datasets.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=settings)
     except Exception as error:  # Each dataset's own code runs here, and the network's.
-        cause = " ".join(str(error).split())[:400]
+        cause = clip(" ".join(str(error).split()), 400)
         raise UsageError(
             f"TensorFlow Datasets could not prepare {name}: {cause}. To use a copy prepared "
             "elsewhere, set TFDS_DATA_DIR or give its folder."
@@ -79,5 +79,6 @@ def locate(name: str) -> str | None:
             "https://image-net.org or from Kaggle (imagenet-object-localization-challenge), unpack "
             "it and give its folder; a folder of its TFRecords works too."
         )
-    builder_class = _builder_class(dataset)
-    return _download(builder_class, name, config, version) if builder_class else None
+    with tensorflow_internals.tfds_without_gcs():
+        builder_class = _builder_class(dataset)
+        return _download(builder_class, name, config, version) if builder_class else None

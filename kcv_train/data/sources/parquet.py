@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.data.sources import fs
+from kcv_train.data.sources.data_format import DataFormat
 from kcv_train.data.splits.stored import LABEL_COLUMNS, UNLABELLED, Part, content_key
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
+from kcv_train.utils import fs
 
 #: Bound on the row groups that are open at once.
 _OPEN_BYTES = 256 * 2**20
@@ -139,3 +140,6 @@ def read(path: str) -> dict[str, Part]:
         declared = labels.declare(names) if names and labels.numbered else labels
         parts[name] = _RowGroups(files, found).part(declared)
     return parts
+
+
+FORMAT = DataFormat(read, is_shard, lambda start: start.startswith(b"PAR1"))

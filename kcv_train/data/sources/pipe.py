@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kcv_train.data.sources import fs, tfrecord
+from kcv_train.data.sources import tfrecord
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import ShardedStore
 from kcv_train.data.stores import fifos, shard_index, shard_stores
 from kcv_train.errors import RunError, UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 #: A copy takes at most half of the free disk, and leaves this much for checkpoints and models.
 SPARE_BYTES = 4 * 2**30

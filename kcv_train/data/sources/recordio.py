@@ -8,11 +8,11 @@ from typing import IO
 
 import numpy as np
 
-from kcv_train.data.sources import fs
+from kcv_train.data.sources.data_format import DataFormat
 from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -127,3 +127,6 @@ def read(path: str) -> dict[str, Part]:
         found = list(map(_indexed, files, shard_index.scan_all(files, _scan, "recordio")))
         parts[name] = shard_stores.byte_store(files, found, _extract).part(_labels(found, files[0]))
     return parts
+
+
+FORMAT = DataFormat(read, is_shard, lambda start: start.startswith(MAGIC))

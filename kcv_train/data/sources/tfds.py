@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from kcv_train.data.sources import fs, tfrecord
-from kcv_train.data.splits.stored import Part, canonical_split
+from kcv_train.data.sources import tfrecord
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.splits.stored import Part
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 _INFO = "dataset_info.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -114,3 +116,6 @@ def read(path: str) -> dict[str, Part]:
         return _read_version(folder) if folder else {}
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{folder} has damaged metadata ({error!r}). Prepare it again.") from None
+
+
+FORMAT = DataFormat(read)

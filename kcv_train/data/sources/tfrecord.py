@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from kcv_train.data.sources import fs
-from kcv_train.data.splits.stored import Labels, Part, canonical_split, content_key
+from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.splits.types import IndexedStore, ShardedStore
-from kcv_train.data.stores import shard_files, shard_index, shard_stores
-from kcv_train.errors import UsageError
-from kcv_train.runs.file_names import require_version
+from kcv_train.data.stores import reading, shard_files, shard_index, shard_stores
+from kcv_train.errors import UsageError, require_version
+from kcv_train.utils import fs
 
 MANIFEST = "manifest.json"
 MANIFEST_VERSION = 1
@@ -145,9 +146,9 @@ class LocalStore(shard_stores.ScannedStore, IndexedStore):
     image_key: str
 
     def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
-        paths = shard_stores.table(self.shards, tf.string)
+        paths = reading.table(self.shards, tf.string)
         numbers = np.repeat(np.arange(len(self.shards)), self.shard_sizes)
-        places = shard_stores.table(
+        places = reading.table(
             np.stack([numbers, shard_index.joined(self.scans, "offsets")], 1), tf.int64
         )
 
@@ -165,7 +166,7 @@ class LocalStore(shard_stores.ScannedStore, IndexedStore):
             (payload,) = tf.raw_ops.DatasetToSingleElement(dataset=first, **types)
             return image_of(payload, self.image_key)
 
-        return shard_stores.read_or_empty(records, read, 4)
+        return reading.read_or_empty(records, read, 4)
 
 
 class _SequentialStore(shard_stores.ScannedStore, ShardedStore):
@@ -173,7 +174,7 @@ class _SequentialStore(shard_stores.ScannedStore, ShardedStore):
 
     def read_shard(self, shard: tf.Tensor) -> tf.data.Dataset:
         def pick(values: Any, dtype: tf.DType) -> tf.Tensor:
-            return tf.gather(shard_stores.table(values, dtype), shard)
+            return tf.gather(reading.table(values, dtype), shard)
 
         def image(record: tf.Tensor, attempt: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             return record, image_of(attempt[1], self.image_key)
@@ -261,3 +262,6 @@ def read(path: str) -> dict[str, Part]:
         return _read_packed(path)
     found = shard_files.find(path, is_shard) or shard_files.find(path, lambda name: "." not in name)
     return {name: read_shards(files) for name, files in found.items()}
+
+
+FORMAT = DataFormat(read, is_shard, is_header)

@@ -6,11 +6,12 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from kcv_train.data.sources import fs
+from kcv_train.data.sources.data_format import DataFormat
 from kcv_train.data.sources.folders import IMAGE_SUFFIXES
 from kcv_train.data.splits.stored import UNLABELLED, Part, content_key, whole_number
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
+from kcv_train.utils import fs
 
 _LABEL_FIELDS = ("cls", "cls.txt", "class", "label")
 _JSON_KEYS = ("label", "labels", "cls", "class")
@@ -132,3 +133,6 @@ def read(path: str) -> dict[str, Part]:
             "archive of class folders, unpack it and give the folder."
         )
     return parts
+
+
+FORMAT = DataFormat(read, is_shard, lambda start: start[257:262] == b"ustar")

@@ -9,7 +9,8 @@ import numpy as np
 from kcv_train.config import Config
 from kcv_train.data.sources import detect
 from kcv_train.data.splits import classes, holdout
-from kcv_train.data.splits.stored import Part, canonical_split
+from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split, Splits
 from kcv_train.errors import UsageError
 from kcv_train.utils import log

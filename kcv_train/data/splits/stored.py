@@ -24,23 +24,8 @@ LABEL_COLUMNS = (
     "categories", "target", "tags", "classid", "labelid", "cls",
 )  # fmt: skip
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval"), "test"),
-}
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
-
-
-def canonical_split(name: str) -> str:
-    return SPLIT_NAMES.get(name.lower(), name)
-
-
-def split_in(name: str) -> str | None:
-    """Returns the split that a file name mentions last, as in `cats_val-003.tar`."""
-    words = re.findall("[a-z]+", name.lower())
-    return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 
 def whole_number(text: str) -> int | None:

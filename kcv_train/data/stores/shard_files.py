@@ -5,10 +5,9 @@ import fnmatch
 import re
 from collections.abc import Callable
 
-from kcv_train.data.sources import fs
-from kcv_train.data.splits.stored import SPLIT_NAMES, split_in
+from kcv_train.data.splits.names import SPLIT_NAMES, split_in
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 _NUMBERED = re.compile(r"(.*?)(\d+)-of-(\d+)(.*)")
 _RANGE = re.compile(r"(.*)\{(\d{1,9})\.\.(\d{1,9})\}(.*)")

@@ -6,20 +6,16 @@ import dataclasses
 import hashlib
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tqdm
 
-from kcv_train import paths
-from kcv_train.data.sources import fs
 from kcv_train.data.splits.stored import MAX_RECORD_BYTES, Labels
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 _CACHE_VERSION = 1
 _ARRAYS = ("offsets", "lengths", "keys", "labels", "counts")
@@ -78,9 +74,9 @@ def check_size(size: int, what: str) -> None:
 
 
 def _cached(path: str, scan: Callable[[str], Scan], kind: str) -> Scan:
-    place = path if paths.is_remote(path) else os.path.realpath(path)
+    place = path if fs.is_remote(path) else os.path.realpath(path)
     name = hashlib.sha256(os.fsencode(f"{kind}\0{place}")).hexdigest()[:32]
-    file = paths.cache_dir() / "scans" / f"{name}.npz"
+    file = fs.cache_dir() / "scans" / f"{name}.npz"
     stamp = fs.stamp(path)
     if stamp is None:
         return scan(path)
@@ -96,14 +92,10 @@ def _cached(path: str, scan: Callable[[str], Scan], kind: str) -> Scan:
     result = scan(path)
     contents: dict[str, Any] = {field: getattr(result, field) for field in _ARRAYS}
     contents |= {"header": json.dumps(header).encode(), "notes": json.dumps(result.notes).encode()}
-    draft = file.with_name(f"{uuid.uuid4().hex}.tmp.npz")
-    try:
+    with contextlib.suppress(OSError):  # Without a writable cache the next run scans again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        np.savez(draft, **contents)
-        draft.replace(file)
-    except OSError:  # Without a writable cache the next run scans again.
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        with fs.replacing(str(file)) as partial, open(partial, "wb") as output:
+            np.savez(output, **contents)
     return result
 
 
@@ -115,14 +107,13 @@ def scan_all(shards: Sequence[str], scan: Callable[[str], Scan], kind: str) -> l
             return _cached(path, scan, kind)
         except EOFError:
             raise cut_off(path, "inside its compressed data") from None
-        except (*fs.READ_ERRORS, zlib.error) as error:
+        except (OSError, zlib.error) as error:
             raise fs.unreadable(path, error) from None
 
-    pool = concurrent.futures.ThreadPoolExecutor(16 if paths.is_remote(shards[0]) else 4)
+    pool = concurrent.futures.ThreadPoolExecutor(16 if fs.is_remote(shards[0]) else 4)
     try:
         results = pool.map(one, shards)
-        bar = tqdm.tqdm(results, "Counting records", len(shards), False, unit="shard", delay=2)
-        return list(bar)
+        return list(log.ProgressBar("Counting records", len(shards), results, "shards"))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

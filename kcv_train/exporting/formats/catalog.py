@@ -5,10 +5,11 @@ import json
 import zipfile
 from typing import Any
 
-from kcv_train.config import FRAMING, parsers
+from kcv_train.config import PREPROCESSING, parsers
 from kcv_train.errors import UsageError
 from kcv_train.runs import file_names
 
+_FORMAT_VERSION = 1
 SUFFIXES = {"keras": ".keras", "saved_model": "", "onnx": ".onnx", "litert": ".tflite"}
 PRECISIONS = ("float32", "float16", "int8", "int8_dynamic")
 RUNTIMES = {
@@ -39,19 +40,19 @@ def choose(format: str | None, output: str, precision: str) -> tuple[str, str]:
     return chosen, precision
 
 
-def attachments(note: dict[str, Any], precision: str = "float32") -> dict[str, str]:
+def attachments(metadata: dict[str, Any], precision: str = "float32") -> dict[str, str]:
     """Returns the files that travel with an export: its description and its class names."""
-    names = list(note["class_names"])
+    names = list(metadata["class_names"])
     description = {
-        "format_version": file_names.EXPORT_VERSION,
+        "format_version": _FORMAT_VERSION,
         "input": "images: uint8 RGB [batch, height, width, 3], of any height and width",
         "output": "probabilities: float32 [batch, classes], in the order of class_names",
         "class_names": names,
-        "multi_label": note["multi_label"],
+        "multi_label": metadata["multi_label"],
         "precision": precision,
         "built_in": {
-            **{name: note[name] for name in FRAMING},
-            "temperature": note.get("temperature", 1.0),
+            **{name: metadata[name] for name in PREPROCESSING},
+            "temperature": metadata.get("temperature", 1.0),
         },
     }
     return {
@@ -60,8 +61,8 @@ def attachments(note: dict[str, Any], precision: str = "float32") -> dict[str, s
     }
 
 
-def attach(path: str, note: dict[str, Any], precision: str) -> None:
+def attach(path: str, metadata: dict[str, Any], precision: str) -> None:
     """Adds the attachments to a zip archive, or as one after the end of any other file."""
     with zipfile.ZipFile(path, "a") as archive:
-        for name, text in attachments(note, precision).items():
+        for name, text in attachments(metadata, precision).items():
             archive.writestr(name, text)

@@ -9,7 +9,7 @@ from kcv_train.exporting.formats import catalog
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
     stages.whole().save(job.path)
-    catalog.attach(job.path, job.note, job.precision)
+    catalog.attach(job.path, job.metadata, job.precision)
 
 
 def runner(path: str) -> conversion.Runner:

@@ -7,36 +7,36 @@ import keras
 import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from kcv_train._compat import tensorflow_internals
 from kcv_train.exporting import conversion, serving
 from kcv_train.exporting.formats import catalog, litert_chain
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    """The stages are converted apart: quantising the framing's pixel positions would ruin them."""
+    """The stages are converted apart: quantising the resize's pixel positions would ruin them."""
     network = _converter(stages.network)
     if job.precision != "float32":
         network.optimizations = [tf.lite.Optimize.DEFAULT]
     if job.precision == "float16":
         network.target_spec.supported_types = [tf.float16]
     if job.precision == "int8":
-        frame = tf.function(stages.framing, input_signature=[serving.IMAGES], autograph=False)
+        frame = tf.function(stages.preprocessing, input_signature=[serving.IMAGES], autograph=False)
 
         def inputs() -> Iterator[list[np.ndarray]]:
             return ([frame(conversion.pixels_of(path)).numpy()] for path in job.calibration)
 
         network.representative_dataset = inputs
-    converters = (_converter(stages.framing), network, _converter(stages.head))
-    whole = litert_chain.chain([each.convert() for each in converters], job.note["image_size"])
+    converters = (_converter(stages.preprocessing), network, _converter(stages.head))
+    whole = litert_chain.chain([each.convert() for each in converters], job.metadata["image_size"])
     pathlib.Path(job.path).write_bytes(whole)
-    catalog.attach(job.path, job.note, job.precision)
+    catalog.attach(job.path, job.metadata, job.precision)
 
 
 def _converter(model: keras.Model) -> tf.lite.TFLiteConverter:
     spec = tf.TensorSpec([1, *model.input_shape[1:]], model.inputs[0].dtype)
     function = tf.function(lambda inputs: model(inputs, training=False), autograph=False)
-    frozen = convert_variables_to_constants_v2(function.get_concrete_function(spec))
+    frozen = tensorflow_internals.freeze_variables(function.get_concrete_function(spec))
     return tf.lite.TFLiteConverter.from_concrete_functions([frozen])
 
 

@@ -33,8 +33,8 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
         )
     _name_axes(model.graph.input[0], "batch", "height", "width")
     _name_axes(model.graph.output[0], "batch")
-    properties = catalog.attachments(job.note)
-    properties["class_names"] = json.dumps(list(job.note["class_names"]))
+    properties = catalog.attachments(job.metadata)
+    properties["class_names"] = json.dumps(list(job.metadata["class_names"]))
     onnx.helper.set_model_props(model, properties)
     onnx.save(model, job.path, format="protobuf")
 

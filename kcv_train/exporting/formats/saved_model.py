@@ -17,9 +17,9 @@ from kcv_train.exporting.formats import catalog
 _FILES = tf.TensorSpec([None], tf.string, name="image_bytes")
 
 
-def write(model: keras.Model, note: dict[str, Any], folder: str | os.PathLike[str]) -> None:
+def write(model: keras.Model, metadata: dict[str, Any], folder: str | os.PathLike[str]) -> None:
     """Writes a classifier into a local folder, from either backend. It is not checked."""
-    conversion.perform(conversion.Job("saved_model", os.fspath(folder), note), model)
+    conversion.perform(conversion.Job("saved_model", os.fspath(folder), metadata), model)
 
 
 def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any = None) -> None:
@@ -31,8 +31,8 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    names = list(job.note["class_names"])
-    frame = tf.function(stages.framing, input_signature=[serving.IMAGES], autograph=False)
+    names = list(job.metadata["class_names"])
+    frame = tf.function(stages.preprocessing, input_signature=[serving.IMAGES], autograph=False)
 
     @tf.function(autograph=False)
     def classify(framed: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -66,7 +66,7 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
     )
     extra = pathlib.Path(job.path, "assets.extra")
     extra.mkdir(exist_ok=True)
-    for name, text in catalog.attachments(job.note).items():
+    for name, text in catalog.attachments(job.metadata).items():
         (extra / name).write_text(text, encoding="utf-8")
 
 

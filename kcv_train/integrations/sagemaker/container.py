@@ -10,9 +10,9 @@ from typing import Any
 from kcv_train.config import Config, parsers
 from kcv_train.errors import RunError, UsageError
 from kcv_train.integrations.sagemaker.arguments import literal
-from kcv_train.paths import is_remote
 from kcv_train.recipe import Option, Values
 from kcv_train.runtime import cluster
+from kcv_train.utils.fs import is_remote
 
 _CHANNELS = {"data": ("train", "training"), "validation_data": ("valid", "validation", "val")}
 _MODES = ("File", "FastFile", "Pipe")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from kcv_train.inference.outputs import Predictions
+from kcv_train.utils import log
 from kcv_train.utils.text import printable
 
 _COLUMNS = {
@@ -30,7 +31,7 @@ class EpochTable:
         }
         titles, values = list(cells), list(cells.values())
         for row in [values] if self._begun else [titles, values]:
-            print("".join(f"{cell:>11}" for cell in row), flush=True)
+            log.result("".join(f"{cell:>11}" for cell in row))
         self._begun = True
 
 

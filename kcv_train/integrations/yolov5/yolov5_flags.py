@@ -1,29 +1,31 @@
 """What the flags of YOLOv5's classifier script mean here, and what it did around training."""
 
+import contextlib
 import os
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kcv_train.config import Config, parsers
 from kcv_train.errors import UsageError
-from kcv_train.models.weights_index import has_weights
-from kcv_train.paths import is_remote
+from kcv_train.integrations.yolov5 import result_tables
+from kcv_train.integrations.yolov5.experiment_folders import ExperimentNaming
+from kcv_train.models import locate
 from kcv_train.recipe import Values
-from kcv_train.utils import log
+from kcv_train.runs import checkpoints
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.utils import fs, log
 
 DEFAULT_MODEL, PROJECT, NAME = "yolov5s-cls", "runs/train-cls", "exp"
 _OPTIMIZERS = parsers.Choice("sgd", "adam", "adamw", "rmsprop", "lamb")
 _CACHES = parsers.Choice("ram", "disk", "none")
-_WEIGHTS_FILES = (".keras", ".h5", ".hdf5", ".safetensors")
 
 
 def model(reference: str) -> Values:
     """Takes a model's name, as YOLOv5, torchvision or we spell it, or weights to start from."""
     name = os.path.basename(reference).lower()
-    is_run = os.path.isfile(os.path.join(os.path.expanduser(reference), "config.json"))
-    if is_run or is_remote(reference) or name.endswith(_WEIGHTS_FILES):
+    if locate.is_reference(reference):
         return {"pretrained": reference}
     if size := re.fullmatch(r"yolov5([nsmlx])(-cls)?(\.pt)?", name):
         return {"model_name": f"yolov5{size[1]}-cls"}
@@ -59,53 +61,49 @@ def one_folder(given: Values) -> Values:
 
 
 def adapt(given: Values, options: Values) -> Values:
-    defaults: dict[str, Any] = {"nesterov": given.get("optimizer") == "sgd"}
-    name = given.get("model_name", DEFAULT_MODEL)
-    if "pretrained" not in given and not has_weights(name):
+    return {"nesterov": given.get("optimizer") == "sgd"}
+
+
+@contextlib.contextmanager
+def prepare(config: Config, options: Values) -> Iterator[Config]:
+    from kcv_train.models import registry
+
+    if config.pretrained is True and not registry.default_weights(str(config.model_name)):
         log.info(
-            f"There are no pretrained weights for {name} here, so it trains from scratch. "
-            "Some models have them, such as --model resnet18."
+            f"There are no pretrained weights for {config.model_name} here, so it trains from "
+            "scratch. Some models have them, such as --model resnet18."
         )
-        defaults["pretrained"] = False
-    return defaults
+        config = config.replace(pretrained=False)
+    yield config
 
 
 def around(config: Config, options: Values, train: Callable[..., Any]) -> Any:
-    from kcv_train.integrations.yolov5 import experiment_folders, result_tables
-    from kcv_train.runs import checkpoints, run_folder
     from kcv_train.runtime import hosts
-    from kcv_train.training import storage
 
-    base = storage.join(options["project"], options["name"])
-    choose = (
-        experiment_folders.in_place
-        if options["exist_ok"]
-        else experiment_folders.next_or_unfinished
-    )
+    base = fs.join(options["project"], options["name"]).rstrip("/")
     run = train(
         config,
-        choose_folder=None if config.run_dir else lambda *wanted: choose(base, *wanted),
+        naming=None if config.run_dir else ExperimentNaming(base, options["exist_ok"]),
         show_epoch=result_tables.EpochTable(config.epochs).show,
     )
     if config.dry_run or not hosts.join(None).is_chief:
         return run
     if options["nosave"]:
-        checkpoints.prune(run_folder.at(run.dir, config).checkpoints, keep_last=1)
+        checkpoints.prune(RunFolder.at(run.dir, config).checkpoints, keep_last=1)
     if options["verbose"]:
-        print(f"\n{result_tables.per_class(run.predictions or _score_again(run.dir))}")
+        log.result(f"\n{result_tables.per_class(run.predictions or _score_again(run.dir))}")
     folder = shlex.quote(run.dir)
-    print(
+    log.result(
         f"\nResults saved to {run.dir}\n"
         f"Predict:   kcv-train predict {folder} IMAGE_OR_FOLDER\n"
         f"Evaluate:  kcv-train evaluate {folder}\n"
-        f"Export:    kcv-train export {folder} --format onnx --output model.onnx",
-        flush=True,
+        f"Export:    kcv-train export {folder} --format onnx --output model.onnx"
     )
     return run
 
 
 def _score_again(run_dir: str) -> Any:
-    from kcv_train.inference import classifier, scoring
+    from kcv_train.inference import classifier, eval_data, scoring
 
     saved = classifier.load(run_dir)
-    return scoring.score(saved, saved.open_split("validation"))
+    return scoring.score(saved, eval_data.open_split(saved))

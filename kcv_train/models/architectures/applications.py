@@ -10,10 +10,13 @@ from typing import Any
 
 import keras
 
-from kcv_train.errors import UsageError
+from kcv_train._compat import keras_internals
+from kcv_train.config import Config
+from kcv_train.errors import UsageError, first_sentence
 from kcv_train.models.architectures import common
-from kcv_train.models.surgery import graph
-from kcv_train.models.weights import hub
+from kcv_train.models.family import Architecture, Family, Pretrained
+from kcv_train.models.surgery import heads
+from kcv_train.models.weights import hub, keras_weights
 
 #: Arguments of the Keras constructors that are not the user's to give, and why.
 SET_BY_US = {
@@ -50,20 +53,6 @@ _SCALING: dict[str, Scaling | None] = {
 }
 
 
-def architectures() -> dict[str, common.Architecture]:
-    """Returns the models of every family whose input scaling is known."""
-    found = {}
-    for name, constructor in inspect.getmembers(keras.applications, inspect.isfunction):
-        family = constructor.__module__.rpartition(".")[2]
-        if family in _SCALING:
-            parameters = inspect.signature(constructor).parameters
-            found[name] = common.Architecture(
-                apply=functools.partial(_apply, constructor, _SCALING[family]),
-                options=tuple(key for key in parameters if key not in SET_BY_US),
-            )
-    return found
-
-
 def _apply(
     constructor: Callable[..., keras.Model],
     scaling: Scaling | None,
@@ -86,7 +75,17 @@ def _apply(
     return common.logits(features, num_classes, classifier.kernel_initializer)
 
 
-def with_imagenet_weights(
+def _apply_pretrained(
+    config: Config, images: keras.KerasTensor, build: Callable[[], keras.KerasTensor]
+) -> Pretrained:
+    name, size, logits = str(config.model_name), config.image_size, build()
+    top = not config.flatten_features and (size == (224, 224) or not name.startswith("VGG"))
+    values = keras_weights.values_of(_downloaded(name, size, config.model_kwargs, top).layers)
+    head = keras_weights.load(images, logits, values, f"Keras's weights do not fit {name}")
+    return logits, heads.PretrainedHead(head, heads.IMAGENET)
+
+
+def _downloaded(
     name: str, image_size: tuple[int, int], options: dict[str, Any], top: bool
 ) -> keras.Model:
     """Returns Keras's own model, with the weights that it downloads."""
@@ -102,6 +101,30 @@ def with_imagenet_weights(
                 return constructor()
     except Exception as error:  # A failed download is a bare Exception.
         raise UsageError(
-            f"Could not get Keras's ImageNet weights for {name} ({graph.cause(error)}). "
+            f"Could not get Keras's ImageNet weights for {name} ({first_sentence(error)}). "
             f"{hub.OTHER_WAYS}"
         ) from None
+
+
+def _architectures() -> dict[str, Architecture]:
+    """Returns the models of every family whose input scaling is known."""
+    found = {}
+    for name, constructor in inspect.getmembers(keras.applications, inspect.isfunction):
+        family = keras_internals.application_family(constructor)
+        if family in _SCALING:
+            parameters = inspect.signature(constructor).parameters
+            found[name] = Architecture(
+                apply=functools.partial(_apply, constructor, _SCALING[family]),
+                options=tuple(key for key in parameters if key not in SET_BY_US),
+                weights="ImageNet, from Keras",
+                apply_pretrained=_apply_pretrained,
+            )
+    return found
+
+
+FAMILY = Family(
+    "keras.applications",
+    _architectures(),
+    block_pattern=r"(conv|stack)_?\d+_block_?\d+|\w+_stage_\d+_block_\d+|blocks?_?\d+[a-z]?(?=_)"
+    r"|expanded_conv(_\d+)?",
+)

@@ -1,7 +1,6 @@
 """What the model families share."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,19 +8,6 @@ import keras
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 _CAFFE_MEAN_BGR = (103.939, 116.779, 123.68)
-
-
-@dataclasses.dataclass(frozen=True)
-class Architecture:
-    """A network that can be built.
-
-    Attributes:
-        apply: Maps (RGB images in 0-255, number of classes, **options) to the output of `logits`.
-        options: Names of the options that a user may give.
-    """
-
-    apply: Callable[..., keras.KerasTensor]
-    options: tuple[str, ...]
 
 
 def images(size: tuple[int, int]) -> keras.KerasTensor:

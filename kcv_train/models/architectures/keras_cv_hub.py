@@ -10,11 +10,14 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers
 
-from kcv_train.errors import UsageError
-from kcv_train.models import weights_index
+from kcv_train.errors import UsageError, first_sentence
 from kcv_train.models.architectures import common
-from kcv_train.models.surgery import graph
+from kcv_train.models.family import Architecture, Family
+from kcv_train.models.surgery.heads import PretrainedHead
 from kcv_train.models.weights import hub
+
+#: Starts the name of a KerasHub preset.
+KERAS_HUB = "keras_hub:"
 
 
 def _darknet(channels: int, depth: int) -> tuple[str, dict[str, Any]]:
@@ -48,24 +51,24 @@ _LAYOUTS = {
 _SHORTCUTS = (*(f"EfficientNetLiteB{n}" for n in range(5)), *(f"MiTB{n}" for n in range(6)))
 
 
-def architectures() -> dict[str, common.Architecture]:
-    """Returns those of KerasCV's classification backbones that neither Keras nor we have."""
-    options = {name: tuple(arguments) for name, (_, arguments) in _LAYOUTS.items()}
-    return {
-        name: common.Architecture(functools.partial(_keras_cv, name), options.get(name, ()))
-        for name in (*_LAYOUTS, *_SHORTCUTS)
-    }
+#: KerasCV's backbones that have ImageNet weights.
+_PRESETS = {
+    "CSPDarkNet": "csp_darknet_l_imagenet",
+    "CSPDarkNetTiny": "csp_darknet_tiny_imagenet",
+    "CSPDarkNetL": "csp_darknet_l_imagenet",
+    "MiTB0": "mit_b0_imagenet",
+}
 
 
 def require(name: str) -> Any:
     """Returns the package that a model comes from."""
-    package = "keras_hub" if name.startswith(weights_index.KERAS_HUB) else "keras_cv"
+    package = "keras_hub" if name.startswith(KERAS_HUB) else "keras_cv"
     try:
         return importlib.import_module(package)
     except (ImportError, AttributeError) as error:
         extra = package.replace("_", "-")
         raise UsageError(
-            f"{name} needs {extra}, which cannot be imported ({graph.cause(error)}). "
+            f"{name} needs {extra}, which cannot be imported ({first_sentence(error)}). "
             f'In the checkout, pip install ".[{extra}]".'
         ) from None
 
@@ -77,7 +80,7 @@ def _fetching(what: str) -> Iterator[None]:
             yield
     except Exception as error:  # Each hub's client has errors of its own.
         raise UsageError(
-            f"Could not load {what} ({graph.cause(error)}). {hub.OTHER_WAYS}"
+            f"Could not load {what} ({first_sentence(error)}). {hub.OTHER_WAYS}"
         ) from None
 
 
@@ -86,7 +89,7 @@ def _keras_cv(
 ) -> KerasTensor:
     models, shape = require(name).models, images.shape[1:]
     if pretrained:
-        preset = weights_index.KERAS_CV_WEIGHTS[name]
+        preset = _PRESETS[name]
         with _fetching(f"KerasCV's preset {preset}"):
             family = models.MiTBackbone if name.startswith("MiT") else models.CSPDarkNetBackbone
             backbone = family.from_preset(preset, input_shape=shape, **options)
@@ -106,7 +109,7 @@ def keras_hub_classifier(
     name: str, images: KerasTensor, pretrained: bool, options: dict[str, Any]
 ) -> tuple[KerasTensor, keras.Model]:
     """Returns the images scaled as a preset expects, and the preset's classifier."""
-    preset = name.removeprefix(weights_index.KERAS_HUB)
+    preset = name.removeprefix(KERAS_HUB)
     task = require(name).models.ImageClassifier
     with _fetching(f"the KerasHub image classifier {preset}"):
         load = functools.partial(
@@ -119,3 +122,20 @@ def keras_hub_classifier(
     converter = getattr(classifier.preprocessor, "image_converter", None)
     scale, offset = getattr(converter, "scale", None), getattr(converter, "offset", None)
     return common.rescale(images, scale or 1.0, offset or 0.0), classifier
+
+
+#: Those of KerasCV's classification backbones that neither Keras nor we have.
+FAMILY = Family(
+    "KerasCV (needs the keras-cv extra)",
+    {
+        name: Architecture(
+            functools.partial(_keras_cv, name),
+            tuple(_LAYOUTS[name][1]) if name in _LAYOUTS else (),
+            weights=f"ImageNet, KerasCV's {_PRESETS[name]}" if name in _PRESETS else None,
+            apply_pretrained=lambda _, __, build: (build(pretrained=True), PretrainedHead()),
+        )
+        for name in (*_LAYOUTS, *_SHORTCUTS)
+    },
+    aliases={r"((?:cspdarknet|resnet(?:18|34)v2|efficientnetlite|mitb)\w*)backbone": r"\1"},
+    require=require,
+)

@@ -1,11 +1,14 @@
 """ResNet v1b, laid out like torchvision's and timm's so that their weights fit."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
+from kcv_train.models.family import Architecture, Family, TorchCheckpoints
 
 
 def _conv(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
@@ -60,6 +63,7 @@ def _apply(
     zero_last_gamma: bool = False,
     stochastic_depth: float = 0.0,
 ) -> KerasTensor:
+    """`zero_last_gamma` starts every block as its shortcut alone."""
     if not isinstance(zero_last_gamma, bool):
         raise TypeError("`zero_last_gamma` must be True or False")
     branch = _bottleneck if bottleneck else _basic
@@ -91,11 +95,39 @@ LAYOUTS = {
 }
 
 
-def architectures() -> dict[str, common.Architecture]:
-    """Returns our ResNets. Their `zero_last_gamma` starts every block as its shortcut alone."""
-    return {
-        name: common.Architecture(
-            functools.partial(_apply, *layout), ("zero_last_gamma", "stochastic_depth")
+def _from_transformers(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    if config.get("model_type") != "resnet" or config.get("hidden_act", "relu") != "relu":
+        return None
+    if config.get("downsample_in_first_stage") or config.get("downsample_in_bottleneck"):
+        return None
+    layout = config.get("layer_type") == "bottleneck", tuple(config["depths"])
+    return next(((name, {}) for name, ours in LAYOUTS.items() if ours == layout), None)
+
+
+FAMILY = Family(
+    "ResNet v1b",
+    {
+        name: Architecture(
+            functools.partial(_apply, *layout),
+            ("zero_last_gamma", "stochastic_depth"),
+            weights=f"hf://timm/{name.lower().removesuffix('_v1b')}.a1_in1k",
         )
         for name, layout in LAYOUTS.items()
-    }
+    },
+    aliases={r"(resnet(?:18|34))v1b": r"\1"},
+    block_pattern=r"layer\d+_\d+",
+    torch=TorchCheckpoints(
+        _from_transformers,
+        renames=(
+            (r"^resnet\.", ""),
+            (r"^embedder\.embedder\.convolution", "conv1"),
+            (r"^embedder\.embedder\.normalization", "bn1"),
+            (r"^encoder\.stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}"),
+            (r"\.layer\.(\d)\.convolution", lambda m: f".conv{int(m[1]) + 1}"),
+            (r"\.layer\.(\d)\.normalization", lambda m: f".bn{int(m[1]) + 1}"),
+            (r"shortcut\.convolution", "downsample.0"),
+            (r"shortcut\.normalization", "downsample.1"),
+        ),
+        aliases={r"resnet(?:50|101|152)": r"\g<0>v1b"},
+    ),
+)

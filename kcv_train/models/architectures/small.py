@@ -3,6 +3,7 @@
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
+from kcv_train.models.family import Architecture, Family
 
 
 def _unit(x: KerasTensor, filters: int, name: str, pool: bool = False) -> KerasTensor:
@@ -23,5 +24,4 @@ def _apply(images: KerasTensor, num_classes: int, width: int = 32) -> KerasTenso
     return common.logits(layers.Dropout(0.2, name="dropout")(x), num_classes, "zeros")
 
 
-def architectures() -> dict[str, common.Architecture]:
-    return {"SmallNet": common.Architecture(_apply, ("width",))}
+FAMILY = Family("For 28 to 32 pixels", {"SmallNet": Architecture(_apply, ("width",))})

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
 from kcv_train.models.architectures.vit_layers import Attention, LayerScale, TokenPooling, Tokens
+from kcv_train.models.family import Architecture, Family, TorchCheckpoints
 
 DEPTH = 12
 
@@ -80,11 +83,59 @@ def _apply(
     return common.logits(pool(x), num_classes, "zeros")
 
 
-def architectures() -> dict[str, common.Architecture]:
-    return {
-        name: common.Architecture(
+def _from_transformers(config: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    kind = config.get("model_type")
+    if kind not in ("vit", "dinov2") or config.get("hidden_act", "gelu") != "gelu":
+        return None
+    width, heads, patch = map(config.get, ("hidden_size", "num_attention_heads", "patch_size"))
+    shape = Shape(width, heads, patch, kind == "dinov2")  # type: ignore[arg-type]
+    options = {"epsilon": config["layer_norm_eps"]} if "layer_norm_eps" in config else {}
+    return next(((name, options) for name, ours in SHAPES.items() if ours == shape), None)
+
+
+_WEIGHTS = {
+    "ViT_Ti16": "hf://timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+    "ViT_S16": "hf://timm/vit_small_patch16_224.augreg_in21k_ft_in1k",
+    "ViT_B16": "hf://google/vit-base-patch16-224",
+    "DINOv2_S14": "hf://facebook/dinov2-small",
+    "DINOv2_B14": "hf://facebook/dinov2-base",
+}
+
+FAMILY = Family(
+    "Vision transformers",
+    {
+        name: Architecture(
             functools.partial(_apply, shape),
             ("stochastic_depth",) if shape.dino else ("pooling", "positions", "stochastic_depth"),
+            weights=_WEIGHTS[name],
+            patch_size=shape.patch,
         )
         for name, shape in SHAPES.items()
-    }
+    },
+    aliases={
+        r"(?:vit|deit)tinypatch16(?:224|384)?": "vitti16",
+        r"(?:vit|deit)(?:(s)mall|(b)ase)patch16(?:224|384)?": r"vit\1\g<2>16",
+        r"vit(?:(s)mall|(b)ase)patch14dinov2": r"dinov2\1\g<2>14",
+        r"dinov2(?:(s)mall|(b)ase|vit([sb])14)": r"dinov2\1\2\g<3>14",
+    },
+    block_pattern=r"blocks_\d+(?=_)",
+    torch=TorchCheckpoints(
+        _from_transformers,
+        renames=(
+            (r"^(vit|dinov2)\.", ""),
+            (r"^embeddings\.(?=cls_token)", ""),
+            (r"^embeddings\.position_embeddings", "pos_embed"),
+            (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+            (r"^encoder\.layer\.", "blocks."),
+            (r"layernorm_before", "norm1"),
+            (r"layernorm_after", "norm2"),
+            (r"attention\.attention", "attn"),
+            (r"attention\.output\.dense", "attn.proj"),
+            (r"intermediate\.dense", "mlp.fc1"),
+            (r"output\.dense", "mlp.fc2"),
+            (r"layer_scale(\d)\.lambda1|ls(\d)\.gamma", r"ls\1\2.weight"),
+            (r"^layernorm", "norm"),
+        ),
+        options={"initializer": "zeros"},  # Drawing random weights takes seconds.
+    ),
+)

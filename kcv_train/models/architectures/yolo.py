@@ -7,6 +7,7 @@ import keras
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
+from kcv_train.models.family import Architecture, Family
 
 #: Depth and width multipliers.
 _SIZES = {"n": (0.33, 0.25), "s": (0.33, 0.5), "m": (0.67, 0.75), "l": (1, 1), "x": (1.33, 1.25)}
@@ -64,8 +65,11 @@ def _apply(
     return common.logits(x, num_classes, _initializer())
 
 
-def architectures() -> dict[str, common.Architecture]:
-    return {
-        f"yolov5{size}-cls": common.Architecture(functools.partial(_apply, *scales), ("cutoff",))
+FAMILY = Family(
+    "YOLOv5 classifiers",
+    {
+        f"yolov5{size}-cls": Architecture(functools.partial(_apply, *scales), ("cutoff",))
         for size, scales in _SIZES.items()
-    }
+    },
+    block_pattern=r"block_\d+(?=_)",
+)

@@ -1,4 +1,4 @@
-"""Makes one of our classifiers out of a model that someone else wrote."""
+"""Makes one of our classifiers out of a model that someone else wrote, to train or to use it."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -7,13 +7,17 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers, ops
 
-from kcv_train.errors import UsageError
+from kcv_train._compat import keras_internals
+from kcv_train.errors import UsageError, first_sentence, root_cause
 from kcv_train.models.architectures import common
-from kcv_train.models.surgery import graph, heads
+from kcv_train.models.surgery import graph, heads, precision
+from kcv_train.utils import log
 
 Own: TypeAlias = keras.Model | Callable[..., keras.Model]
 NAME = "Custom"
 _SQUASHES = (keras.activations.softmax, keras.activations.sigmoid)
+_USUAL_SIDE = 224
+_LUMA = np.array([[0.299], [0.587], [0.114]], "float32")
 _CONTRACT = (
     "`model` is a keras.Model, or a function (input_shape, num_classes, **model_kwargs) that "
     "returns one. It takes RGB images in 0-255 and gives scores, features or a feature map."
@@ -35,16 +39,14 @@ def instance(own: Own, images: KerasTensor, classes: int, kwargs: dict[str, Any]
     if not isinstance(own, keras.Model):
         raise UsageError(f"{_CONTRACT} Received: {type(own).__name__}.")
     try:
-        copy = keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(own))
+        copy = precision.rebuilt(own, keras.config.dtype_policy().name)
     except (TypeError, ValueError, NotImplementedError) as error:
-        while error.__context__:
-            error = error.__context__  # type: ignore[assignment]
+        cause = first_sentence(root_cause(error))
         raise UsageError(
-            f"Your model could not be loaded again once saved ({graph.cause(error)}). Give its "
+            f"Your model could not be loaded again once saved ({cause}). Give its "
             "own classes `get_config` and @keras.saving.register_keras_serializable(), and use "
             "them in place of Lambda layers."
         ) from None
-    graph.adopt_precision(copy)
     if own.weights:
         if len(copy.weights) != len(own.weights):
             copy(common.images(images.shape[1:3]))
@@ -52,9 +54,9 @@ def instance(own: Own, images: KerasTensor, classes: int, kwargs: dict[str, Any]
     return copy
 
 
-def classifier(
+def for_training(
     model: keras.Model, x: KerasTensor, classes: int
-) -> tuple[KerasTensor, heads.Trained]:
+) -> tuple[KerasTensor, heads.PretrainedHead]:
     """Returns our logits for `x`, and the values of the dense layer that they replace."""
     try:
         inputs = keras.Input(x.shape[1:], dtype=x.dtype)
@@ -64,52 +66,145 @@ def classifier(
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(
             f"The model does not work on {x.shape[1]}x{x.shape[2]} RGB images "
-            f"({graph.cause(error)}). Check `image_size`. {_CONTRACT}"
+            f"({first_sentence(error)}). Check `image_size`. {_CONTRACT}"
         ) from error
     features, dense = _without_classifier(output)
     rate = 0.0
-    if dense and type(dropout := graph.producer(features)) is layers.Dropout:
-        features, rate = graph.before(features), dropout.rate
+    if dense and type(dropout := keras_internals.producer(features)) is layers.Dropout:
+        features, rate = keras_internals.input_of(features), dropout.rate
     x = _onto(x, inputs, features)
     if dense:
         kernel, *bias = dense.get_weights()
         values = [kernel, bias[0] if bias else np.zeros(dense.units, "float32")]
         x = layers.Dropout(rate, name="head_dropout")(x) if rate else x
         logits = common.logits(x, classes, dense.kernel_initializer, dense.kernel_regularizer)
-        return logits, heads.Trained([values] if dense.units > 1 else [])
+        return logits, heads.PretrainedHead([values] if dense.units > 1 else [])
     if output.shape[1:] == (classes,):  # Scores from a classifier that is out of our reach.
-        if _gives_probabilities(model, inputs.shape):
-            x = ops.log(ops.maximum(ops.cast(x, "float32"), 1e-30))
-        return common.logits(x, classes, "identity"), heads.Trained()
+        if _output_kind(model, NAME, inputs.shape[1:])[0] == "softmax":
+            x = _log(ops.cast(x, "float32"))
+        return common.logits(x, classes, "identity"), heads.PretrainedHead()
     if len(x.shape) > 2:
         pool = layers.GlobalAveragePooling2D if len(x.shape) == 4 else layers.GlobalAveragePooling1D
         x = pool(name="head_pool")(x)
-    return common.logits(x, classes, "glorot_uniform"), heads.Trained()
+    return common.logits(x, classes, "glorot_uniform"), heads.PretrainedHead()
 
 
 def _without_classifier(output: KerasTensor) -> tuple[KerasTensor, layers.Dense | None]:
-    x, last = output, graph.producer(output)
+    x, last = output, keras_internals.producer(output)
     if isinstance(last, layers.Softmax) or (
         isinstance(last, layers.Activation)
         and last.activation in (*_SQUASHES, keras.activations.linear)
     ):
-        x = graph.before(x)
-        last = graph.producer(x)
+        x = keras_internals.input_of(x)
+        last = keras_internals.producer(x)
     plain = isinstance(last, layers.Dense) and len(x.shape) == 2
     if plain and last.activation in (*_SQUASHES, keras.activations.linear):
-        return graph.before(x), last
+        return keras_internals.input_of(x), last
     return x, None
 
 
 def _onto(x: KerasTensor, inputs: KerasTensor, features: KerasTensor) -> KerasTensor:
     """Applies the graph from `inputs` to `features`; as one layer if its names clash with ours."""
     body = keras.Model(inputs, features, name="body")
-    ours = ("images", "logits", "probabilities", "head_", graph.producer(x).name)
+    ours = ("images", "logits", "probabilities", "head_", keras_internals.producer(x).name)
     clash = any(layer.name.startswith(ours) for layer in body.layers[1:])
     return body(x) if clash else graph.replay(body, x)
 
 
-def _gives_probabilities(model: keras.Model, shape: tuple[int, ...]) -> bool:
-    pixels = np.random.default_rng(0).uniform(0, 255, (2, *shape[1:])).astype("float32")
-    scores = ops.convert_to_numpy(ops.cast(model(pixels), "float32"))
-    return bool((scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=0.02))
+def for_inference(
+    model: keras.Model, name: str, preprocessing: dict[str, Any], named: bool
+) -> tuple[keras.Model, dict[str, Any]]:
+    """Returns a model with "logits" and "probabilities", and a metadata on it.
+
+    Args:
+        preprocessing: What the user said, which need not be assumed.
+        named: Whether the user names the classes.
+    """
+    height, width, channels = _input_shape(model, name)
+    open_size = preprocessing.get("image_size", (_USUAL_SIDE, _USUAL_SIDE))
+    size = (height or open_size[0], width or open_size[1])
+    kind, outputs = _output_kind(model, name, (*size, channels) if channels else size)
+    multi_label, classes = kind == "sigmoid" and outputs > 1, max(outputs, 2)
+    ours = [layer.name for layer in model.layers[-2:]] == ["logits", "probabilities"]
+    if not (ours and height and width and channels == 3 and outputs > 1):
+        model = _wrapped(model, size, channels, kind, outputs)
+    assumed = [
+        f"it takes {'RGB' if channels == 3 else 'grey'} pixels from 0 to 255",
+        f"it gives {'logits' if kind == 'logits' else f'{kind} probabilities'}",
+    ]
+    if not (height and width) and "image_size" not in preprocessing:
+        assumed.append(f"its size is {size[0]}x{size[1]} (--image_size)")
+    if "resize_mode" not in preprocessing:
+        assumed.append("pictures are cropped at the centre (--resize_mode)")
+    if not named:
+        assumed.append(f"its classes are numbered 0 to {classes - 1} (--class_names)")
+    log.info(f"{name} has no record of its training. Assuming that {'; '.join(assumed)}.")
+    return model, {
+        "class_names": [str(index) for index in range(classes)],
+        "multi_label": multi_label,
+        "image_size": size,
+        "resize_mode": "crop",
+        "eval_crop": 1.0,
+        "eval_interpolation": "bicubic",
+    }
+
+
+def _input_shape(model: keras.Model, name: str) -> tuple[int | None, int | None, int]:
+    """Returns height, width and channels, which are 0 for grey pixels without an axis of them."""
+    try:
+        shapes = [tuple(each.shape) for each in model.inputs]
+    except (AttributeError, ValueError):  # A subclassed model does not say.
+        return None, None, 3
+    if len(shapes) == 1 and len(shapes[0]) == 3 and all(shapes[0][1:]):
+        return *shapes[0][1:], 0
+    if len(shapes) == 1 and len(shapes[0]) == 4 and shapes[0][3] in (1, 3):
+        return shapes[0][1:]
+    raise UsageError(
+        f"{name} takes inputs of shape {', '.join(map(str, shapes))}. An image classifier takes "
+        "one, of shape (batch, height, width, 3 or 1)."
+    )
+
+
+def _output_kind(model: keras.Model, name: str, shape: tuple[int, ...]) -> tuple[str, int]:
+    """Returns "softmax", "sigmoid" or "logits", and the number of outputs."""
+    tried = model(np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype("float32"))
+    if len(getattr(tried, "shape", ())) != 2:
+        raise UsageError(f"{name} is not a classifier: it does not give one score per class.")
+    values = ops.convert_to_numpy(ops.cast(tried, "float32"))
+    last = model
+    while isinstance(last, keras.Model) and last.layers:
+        last = next((x for x in reversed(last.layers) if not _passes_through(x)), None)
+    if getattr(last, "activation", None) is keras.activations.sigmoid:
+        return "sigmoid", values.shape[1]
+    adds_up = values.shape[1] > 1 and values.min() >= 0 and np.allclose(values.sum(1), 1, atol=0.02)
+    return "softmax" if adds_up else "logits", values.shape[1]
+
+
+def _passes_through(layer: keras.Layer) -> bool:
+    linear = isinstance(layer, layers.Activation) and layer.activation is keras.activations.linear
+    return linear or isinstance(layer, layers.Identity | layers.Dropout | layers.Flatten)
+
+
+def _wrapped(
+    model: keras.Model, size: tuple[int, int], channels: int, kind: str, outputs: int
+) -> keras.Model:
+    x = images = keras.Input((*size, 3), dtype="float32", name="images")
+    if channels != 3:
+        grey = layers.Dense(1, use_bias=False, dtype="float32", name="grey")
+        x = grey(x) if channels else ops.squeeze(grey(x), -1)
+        grey.set_weights([_LUMA])
+    x = ops.cast(model(x), "float32")
+    if kind == "softmax":
+        x = _log(x)
+    elif kind == "sigmoid":
+        x = _log(x) - _log(1 - x)
+    if outputs == 1:  # The score of the second of two classes.
+        x = ops.concatenate([ops.zeros_like(x), x], -1)
+    logits = layers.Identity(dtype="float32", name="logits")(x)
+    activation = "sigmoid" if kind == "sigmoid" and outputs > 1 else "softmax"
+    last = layers.Activation(activation, dtype="float32", name="probabilities")
+    return keras.Model(images, last(logits))
+
+
+def _log(probabilities: KerasTensor) -> KerasTensor:
+    return ops.log(ops.maximum(probabilities, 1e-30))

@@ -5,15 +5,11 @@ import re
 
 import keras
 
+from kcv_train._compat import keras_internals
+from kcv_train.models import registry
 from kcv_train.models.surgery import heads
 
 Block = list[keras.Layer]
-
-#: How Keras's models and ours name the layers of one block.
-_BLOCK_NAME = re.compile(
-    r"layer\d+_\d+|(conv|stack)_?\d+_block_?\d+|\w+_stage_\d+_block_\d+|blocks?_?\d+[a-z]?(?=_)"
-    r"|expanded_conv(_\d+)?"
-)
 
 
 def blocks(model: keras.Model) -> tuple[list[Block], Block]:
@@ -25,13 +21,15 @@ def blocks(model: keras.Model) -> tuple[list[Block], Block]:
     head = heads.layers_of(model)
     seen = {id(layer) for layer in head}
     backbone: list[Block] = []
+    # A user's model may name its layers as any family does.
+    block_name = "|".join(filter(None, (family.block_pattern for family in registry.FAMILIES)))
     last_name = None
     for segment in _segments(model):
         segment = [layer for layer in dict.fromkeys(segment) if id(layer) not in seen]
         seen.update(map(id, segment))
         if not segment:
             continue
-        name = (found := _BLOCK_NAME.match(segment[0].name)) and found[0]
+        name = (found := re.match(block_name, segment[0].name)) and found[0]
         continues = name == last_name if name else not _has_kernel(segment)
         if backbone and (continues or not _has_kernel(backbone[-1])):
             backbone[-1].extend(segment)
@@ -46,7 +44,7 @@ def _has_kernel(block: Block) -> bool:
 
 
 def _children(layer: keras.Layer) -> Block:
-    return [x for x in layer._flatten_layers(include_self=False, recursive=False) if x.weights]
+    return [x for x in keras_internals.sublayers(layer) if x.weights]
 
 
 def _owners(layer: keras.Layer) -> Block:
@@ -69,17 +67,16 @@ def _segments(layer: keras.Layer) -> list[Block]:
 
 
 def _graph_segments(model: keras.Function) -> list[Block]:
-    by_depth = model._nodes_by_depth
-    nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
-    uses = collections.Counter(id(x) for node in nodes for x in node.input_tensors)
+    calls = keras_internals.calls_in(model)
+    uses = collections.Counter(id(x) for _, inputs, _ in calls for x in inputs)
     segments: list[Block] = []
     pending: Block = []
     live = {id(x) for x in model.inputs}
-    for node in nodes:
-        uses.subtract(id(x) for x in node.input_tensors)
-        live = {x for x in live | {id(y) for y in node.outputs} if uses[x] > 0}
-        if isinstance(node.operation, keras.Layer) and node.operation.weights:
-            pending.append(node.operation)
+    for operation, inputs, outputs in calls:
+        uses.subtract(id(x) for x in inputs)
+        live = {x for x in live | {id(y) for y in outputs} if uses[x] > 0}
+        if isinstance(operation, keras.Layer) and operation.weights:
+            pending.append(operation)
         if len(live) <= 1 and pending:
             alone = len(pending) == 1
             segments += (

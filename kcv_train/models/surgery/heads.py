@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import KerasTensor, layers
 
+from kcv_train._compat import keras_internals
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
 from kcv_train.models.architectures import common
-from kcv_train.models.surgery import graph
 from kcv_train.models.synsets import is_imagenet
 from kcv_train.utils import log
 
@@ -22,7 +22,7 @@ IMAGENET = ("tench", *[""] * 999)
 
 
 @dataclasses.dataclass(frozen=True)
-class Trained:
+class PretrainedHead:
     """The head that came with pretrained weights.
 
     Attributes:
@@ -39,21 +39,21 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
 
 def bare(logits: KerasTensor) -> tuple[KerasTensor, float]:
     """Returns the tensor from which the head starts, and the head's dropout rate."""
-    x, rate = graph.before(logits), 0.0
+    x, rate = keras_internals.input_of(logits), 0.0
     while True:
-        layer = graph.producer(x)
+        layer = keras_internals.producer(x)
         if type(layer) is layers.Dropout:
             rate = rate or layer.rate
         elif not (isinstance(layer, layers.Flatten) or layer.name.startswith("head_dense_")):
             return x, rate
-        x = graph.before(x)
+        x = keras_internals.input_of(x)
 
 
 def feature_map(x: KerasTensor) -> KerasTensor | None:
     """Returns the map from which a vector was pooled or flattened, if there is one."""
     found = None
-    while not isinstance(layer := graph.producer(x), layers.InputLayer):
-        x = graph.before(x)
+    while not isinstance(layer := keras_internals.producer(x), layers.InputLayer):
+        x = keras_internals.input_of(x)
         if isinstance(layer, _POOLS) and len(x.shape) == 4:
             found = x  # The MobileNets flatten one pixel, some layers after their pooling.
             if not isinstance(layer, layers.Flatten) or x.shape[1:3] != (1, 1):
@@ -82,12 +82,12 @@ def shaped(logits: KerasTensor, config: Config) -> KerasTensor:
         x = layers.Dropout(rate, name=f"head_dropout_{index}")(x) if rate else x
     if rate and not config.dense_layers:
         x = layers.Dropout(rate, name="head_dropout")(x)
-    old = graph.producer(logits)
+    old = keras_internals.producer(logits)
     initializer = "glorot_uniform" if config.dense_layers else old.kernel_initializer
     return common.logits(x, old.units, initializer, old.kernel_regularizer)
 
 
-def restore(model: keras.Model, trained: Trained, class_names: Sequence[str]) -> None:
+def restore(model: keras.Model, trained: PretrainedHead, class_names: Sequence[str]) -> None:
     """Gives the model as much of a pretrained head as fits its shape and classes, and says so."""
     if not trained.layers:
         return

@@ -2,7 +2,7 @@
 
 import re
 
-from kcv_train.errors import UsageError
+from kcv_train.errors import UsageError, reason
 from kcv_train.utils import log
 
 #: Ends every message about weights that could not be downloaded.
@@ -47,5 +47,5 @@ def fetch(reference: str, name: str, optional: bool = False) -> str | None:
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         problem = "the Hub has no such model; check the name, and set HF_TOKEN if it is private"
     except Exception as error:  # Each version of the client has its own HTTP library's errors.
-        problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        problem = reason(error)
     raise UsageError(f"Could not download {reference} ({problem}). {OTHER_WAYS}")

@@ -3,19 +3,16 @@
 import dataclasses
 import json
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
 from kcv_train.errors import UsageError
-from kcv_train.models import weights_index
-from kcv_train.models.architectures import resnet, vit
+from kcv_train.models import registry
 from kcv_train.models.surgery import heads
 from kcv_train.models.weights import hub
 
 Json = dict[str, Any]
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers.
-_KNOWN = "ResNet 18 to 152, ViT Ti/S/B with 16-pixel patches and DINOv2 S/B can be loaded"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,14 +20,14 @@ class Published:
     """A safetensors file with PyTorch's layouts.
 
     Attributes:
-        framing: Those of `config.FRAMING` that the checkpoint states.
+        preprocessing: Those of `config.PREPROCESSING` that the checkpoint states.
         normalisation: Mean and deviation of RGB in 0-1, or None for the architecture's usual ones.
         options: Further arguments for the architecture.
     """
 
     file: str
     model_name: str | None = None
-    framing: Json = dataclasses.field(default_factory=dict)
+    preprocessing: Json = dataclasses.field(default_factory=dict)
     normalisation: tuple[list[float], list[float]] | None = None
     class_names: tuple[str, ...] | None = None
     options: Json = dataclasses.field(default_factory=dict)
@@ -68,8 +65,9 @@ def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
         if "architecture" in config:
             found = _timm(label, config)
         else:
-            name = _transformers_name(label, config)
-            found = _transformers(name, config, read("preprocessor_config.json", True))
+            name, options = _transformers_model(label, config)
+            processor = read("preprocessor_config.json", True)
+            found = _transformers(name, options, config, processor)
     except UsageError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
@@ -81,54 +79,49 @@ def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
 
 def _timm(label: str, config: Json) -> Published:
     architecture, about = config["architecture"], config.get("pretrained_cfg", config)
-    spellings = {weights_index.key(name): name for name in (*resnet.LAYOUTS, *vit.SHAPES)}
-    name = spellings.get(weights_index.key(re.sub(r"^resnet\d+$", r"\g<0>_v1b", architecture)))
-    if name is None:
-        raise UsageError(f"{label} holds a {architecture}. {_KNOWN}.")
+    if (name := registry.find_for_torch(architecture)) is None:
+        raise _unsupported(label, f"a {architecture}")
     names = config.get("label_names") or config.get("labels")
     if not names and config.get("num_classes") == 1000:
         names = heads.IMAGENET
     squash = about.get("crop_mode") == "squash"
-    framing = {
+    preprocessing = {
         "image_size": tuple(about.get("input_size", (3, 224, 224))[1:]),
         "resize_mode": "squash" if squash else "crop",
         "eval_crop": min(about.get("crop_pct", 0.875), 1.0),
         "eval_interpolation": about.get("interpolation", "bicubic"),
     }
     normalisation = (about["mean"], about["std"]) if "mean" in about else None
-    return Published("", name, framing, normalisation, _names(names))
+    return Published("", name, preprocessing, normalisation, _names(names))
 
 
-def _transformers_name(label: str, config: Json) -> str:
-    kind, get = config.get("model_type"), config.get
-    if kind == "resnet" and get("hidden_act", "relu") == "relu":
-        layout = get("layer_type") == "bottleneck", tuple(config["depths"])
-        usual = not (get("downsample_in_first_stage") or get("downsample_in_bottleneck"))
-        fitting = [name for name, ours in resnet.LAYOUTS.items() if usual and ours == layout]
-    elif kind in ("vit", "dinov2") and get("hidden_act", "gelu") == "gelu":
-        width, count, patch = map(get, ("hidden_size", "num_attention_heads", "patch_size"))
-        shape = vit.Shape(width, count, patch, kind == "dinov2")  # type: ignore[arg-type]
-        fitting = [name for name, ours in vit.SHAPES.items() if ours == shape]
-    else:
-        fitting = []
-    if not fitting:
-        held = f"a {kind} model that we cannot build" if kind else "no timm or transformers model"
-        raise UsageError(f"{label} holds {held}. {_KNOWN}.")
-    return fitting[0]
+def _unsupported(label: str, held: str) -> UsageError:
+    known = [name for family in registry.FAMILIES if family.torch for name in family.architectures]
+    return UsageError(f"{label} holds {held}. These can be loaded: {', '.join(known)}.")
 
 
-def _transformers(name: str, config: Json, processor: Json) -> Published:
+def _transformers_model(label: str, config: Json) -> tuple[str, Json]:
+    for family in registry.FAMILIES:
+        if family.torch and (found := family.torch.from_transformers(config)):
+            return found
+    if kind := config.get("model_type"):
+        raise _unsupported(label, f"a {kind} model that we cannot build")
+    raise _unsupported(label, "no timm or transformers model")
+
+
+def _transformers(name: str, options: Json, config: Json, processor: Json) -> Published:
     normalisation = None
     if not processor.get("do_normalize", True):
         normalisation = [0.0] * 3, [1.0] * 3
     elif "image_mean" in processor:
         normalisation = processor["image_mean"], processor["image_std"]
-    options = {"epsilon": config["layer_norm_eps"]} if "layer_norm_eps" in config else {}
-    framing = _processor_framing(processor, name) if processor else {}
-    return Published("", name, framing, normalisation, _names(config.get("id2label")), options)
+    preprocessing = _processor_preprocessing(processor, config["model_type"]) if processor else {}
+    return Published(
+        "", name, preprocessing, normalisation, _names(config.get("id2label")), options
+    )
 
 
-def _processor_framing(processor: Json, name: str) -> Json:
+def _processor_preprocessing(processor: Json, model_type: str) -> Json:
     def sides(size: Any) -> tuple[int, int]:
         if isinstance(size, dict):
             size = size.get("shortest_edge") or (size["height"], size["width"])
@@ -140,7 +133,7 @@ def _processor_framing(processor: Json, name: str) -> Json:
         size, mode, crop = cropped, "crop", min(cropped[0] / size[0], 1.0)
     elif "crop_pct" in processor and size[0] < 384:
         mode, crop = "crop", processor["crop_pct"]
-    usual = 2 if name.startswith("ViT") else 3
+    usual = 2 if model_type == "vit" else 3
     return {
         "image_size": size,
         "resize_mode": mode,

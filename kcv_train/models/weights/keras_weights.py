@@ -14,9 +14,9 @@ import keras
 import numpy as np
 from keras import KerasTensor
 
-from kcv_train.errors import UsageError
+from kcv_train.errors import UsageError, first_sentence
 from kcv_train.models.architectures import common
-from kcv_train.models.surgery import graph, heads
+from kcv_train.models.surgery import heads
 from kcv_train.models.weights import torch_weights
 from kcv_train.runs.file_names import KERAS_WEIGHTS
 from kcv_train.utils import log
@@ -45,7 +45,7 @@ def load(images: KerasTensor, logits: KerasTensor, source: str | Values, label: 
         return _load_top(top, rest)
     except (ValueError, KeyError) as error:
         raise UsageError(
-            f"{label}: {graph.cause(error)}. Check `model_name` and `model_kwargs`."
+            f"{label}: {first_sentence(error)}. Check `model_name` and `model_kwargs`."
         ) from None
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -16,30 +16,8 @@ from kcv_train.utils.text import some
 
 Arrays = dict[str, np.ndarray]
 
-#: From transformers' names to timm's, in order.
-_RENAMES: tuple[tuple[str, Any], ...] = (
-    (r"^(resnet|vit|dinov2)\.", ""),
-    (r"^embedder\.embedder\.convolution", "conv1"),
-    (r"^embedder\.embedder\.normalization", "bn1"),
-    (r"^encoder\.stages\.(\d)\.layers", lambda m: f"layer{int(m[1]) + 1}"),
-    (r"\.layer\.(\d)\.convolution", lambda m: f".conv{int(m[1]) + 1}"),
-    (r"\.layer\.(\d)\.normalization", lambda m: f".bn{int(m[1]) + 1}"),
-    (r"shortcut\.convolution", "downsample.0"),
-    (r"shortcut\.normalization", "downsample.1"),
-    (r"^embeddings\.(?=cls_token)", ""),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"layernorm_before", "norm1"),
-    (r"layernorm_after", "norm2"),
-    (r"attention\.attention", "attn"),
-    (r"attention\.output\.dense", "attn.proj"),
-    (r"intermediate\.dense", "mlp.fc1"),
-    (r"output\.dense", "mlp.fc2"),
-    (r"layer_scale(\d)\.lambda1|ls(\d)\.gamma", r"ls\1\2.weight"),
-    (r"^layernorm", "norm"),
-    (r"^(classifier(\.1)?|fc|head)\.(?=weight|bias)", "logits."),
-)
+Renames = Sequence[tuple[str, Any]]
+_CLASSIFIER = (r"^(classifier(\.1)?|fc|head)\.(?=weight|bias)", "logits.")
 #: Counters, and what only pretraining or transformers' pooled output uses.
 _UNUSED = re.compile(r"num_batches_tracked$|mask_token$|^(vit\.)?pooler\.dense\.")
 _WEIGHTS = {
@@ -52,9 +30,9 @@ _WEIGHTS = {
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}
 
 
-def load(backbone: keras.Model, path: str) -> list[list[np.ndarray]]:
+def load(backbone: keras.Model, path: str, renames: Renames) -> list[list[np.ndarray]]:
     """Sets every weight of a model without its classifier, and returns the file's classifier."""
-    arrays = _read(path)
+    arrays = _read(path, renames)
     head = [arrays.pop(f"logits_{part}", None) for part in ("weight", "bias")]
     missing = []
     for layer in backbone.layers:
@@ -104,13 +82,13 @@ def _reading(path: str) -> Iterator[None]:
         ) from None
 
 
-def _our_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
+def _our_name(name: str, renames: Renames = ()) -> str:
+    for pattern, replacement in (*renames, _CLASSIFIER):
         name = re.sub(pattern, replacement, name)
     return name.replace(".", "_")
 
 
-def _read(path: str) -> Arrays:
+def _read(path: str, renames: Renames) -> Arrays:
     with _reading(path), open(path, "rb") as file:
         stored = safetensors.deserialize(file.read())  # Its NumPy reader lacks bfloat16.
     arrays = {}
@@ -123,7 +101,9 @@ def _read(path: str) -> Arrays:
             value = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
         else:
             raise UsageError(f"{path} holds {tensor['dtype']} weights. Give unquantised ones.")
-        arrays[_our_name(name)] = value.astype("float32", copy=False).reshape(tensor["shape"])
+        arrays[_our_name(name, renames)] = value.astype("float32", copy=False).reshape(
+            tensor["shape"]
+        )
     for name in [name for name in arrays if "_attn_query_" in name]:
         three = [name.replace("query", part) for part in ("query", "key", "value")]
         if all(part in arrays for part in three):

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
+from kcv_train._compat.keras_internals import CALLBACK_STATE
 from kcv_train.errors import UsageError
+from kcv_train.training.engine.trainer import Trainer
 
-#: What Keras's EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember.
-_REMEMBERED = ("best", "best_epoch", "wait", "cooldown_counter")
 _BATCH_HOOKS = ("on_batch_end", "on_train_batch_end")
 
 
@@ -25,12 +25,14 @@ class Callbacks(keras.callbacks.CallbackList):
 
     def __init__(
         self,
+        trainer: Trainer,
         first: Sequence[keras.callbacks.Callback],
         stateful: Sequence[keras.callbacks.Callback],
         last: Sequence[keras.callbacks.Callback],
         **arguments: Any,
     ) -> None:
-        super().__init__([*first, *stateful, *last], add_history=True, **arguments)
+        super().__init__([*first, *stateful, *last], add_history=True, model=trainer, **arguments)
+        self._trainer = trainer
         self._stateful: dict[str, keras.callbacks.Callback] = {}
         for callback in stateful:
             kind = type(callback).__name__
@@ -60,10 +62,10 @@ class Callbacks(keras.callbacks.CallbackList):
             if hasattr(callback, "set_state"):
                 callback.set_state(state)
             else:
-                vars(callback).update({key: state[key] for key in _REMEMBERED if key in state})
+                vars(callback).update({key: state[key] for key in CALLBACK_STATE if key in state})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._passing_over = self._model.steps_to_skip > 0
+        self._passing_over = self._trainer.steps_to_skip > 0
         if not self._passing_over:
             super().on_train_batch_begin(batch, logs)
 
@@ -97,7 +99,7 @@ def require_callbacks(callbacks: Sequence[Any], rate_is_scheduled: bool) -> None
 def _state_of(callback: keras.callbacks.Callback) -> Any:
     if hasattr(callback, "get_state") and hasattr(callback, "set_state"):
         return callback.get_state()
-    values = {name: getattr(callback, name, None) for name in _REMEMBERED}
+    values = {name: value for name, value in vars(callback).items() if name in CALLBACK_STATE}
     return {
         name: int(value) if isinstance(value, numbers.Integral) else float(value)
         for name, value in values.items()

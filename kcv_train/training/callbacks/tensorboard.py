@@ -1,4 +1,4 @@
-"""Summaries for TensorBoard, laid out as Keras's own callback does."""
+"""TensorBoardWriter for TensorBoard, laid out as Keras's own callback does."""
 
 import contextlib
 import re
@@ -8,15 +8,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorboard.plugins.histogram import metadata as histograms
 
+from kcv_train._compat import tensorflow_internals
 from kcv_train.errors import RunError
-from kcv_train.runs.train_state import Position
-from kcv_train.training import storage
-from kcv_train.training.callbacks.timer import Clock
+from kcv_train.training.callbacks.timer import StepTimer
 from kcv_train.training.engine.trainer import Trainer
-from kcv_train.training.plan import Pace
-from kcv_train.utils import log
+from kcv_train.training.job import Job
+from kcv_train.utils import fs, log
 
 _EVERY_STEPS = 100
 
@@ -31,43 +29,31 @@ def _summarise(name: str, value: np.ndarray) -> None:
         value = value[np.isfinite(value)].astype(np.float32, copy=False)
         low, high = (float(value.min()), float(value.max())) if value.size else (0.0, 0.0)
         counts, edges = np.histogram(value, 30, (low, max(high, low + 1e-4 * max(abs(low), 1e-4))))
-        table = np.stack([edges[:-1], edges[1:], counts], 1)
-        tf.summary.write(name, table, metadata=histograms.create_summary_metadata(None, None))
+        tensorflow_internals.write_histogram(name, np.stack([edges[:-1], edges[1:], counts], 1))
 
 
-class Summaries(keras.callbacks.Callback):
-    def __init__(
-        self,
-        trainer: Trainer,
-        clock: Clock,
-        position: Position,
-        pace: Pace,
-        folder: str,
-        queue: storage.Writer,
-        histograms: bool,
-    ) -> None:
+class TensorBoardWriter(keras.callbacks.Callback):
+    def __init__(self, job: Job, trainer: Trainer, timer: StepTimer) -> None:
         super().__init__()
-        self._histograms = histograms
-        self._trainer, self._clock, self._position = trainer, clock, position
-        self._pace, self._folder, self._queue = pace, folder, queue
+        self._job, self._trainer, self._timer, self._state = job, trainer, timer, job.state
         self._writers: dict[str, tf.summary.SummaryWriter] = {}
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._position.step % _EVERY_STEPS == 0:
+        if self._state.step % _EVERY_STEPS == 0:
             health = self._trainer.last.health
             scalars = {f"batch_{name}": health[name] for name in ("loss", "gradient_norm")}
-            seconds = statistics.fmean(self._clock.step_seconds[-_EVERY_STEPS:])
+            seconds = statistics.fmean(self._timer.step_seconds[-_EVERY_STEPS:])
             scalars.update(batch_steps_per_second=1 / seconds, skipped_steps=health["skipped"])
-            self.write("train", scalars, self._position.step)
+            self.write("train", scalars, self._state.step)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        row = {name: value for name, value in self._position.history[-1].items() if name != "epoch"}
-        row["steps_per_second"] = row["images_per_second"] / self._pace.global_batch_size
+        row = {name: value for name, value in self._state.history[-1].items() if name != "epoch"}
+        row["steps_per_second"] = row["images_per_second"] / self._job.plan.global_batch_size
         parts: dict[str, dict[str, Any]] = {"train": {}}
         for column, value in row.items():
             part, _, name = re.sub("^val_", "validation/", column).rpartition("/")
             parts.setdefault(part or "train", {})[f"epoch_{name}"] = value
-        for role in self._trainer.step.updater.active if self._histograms else ():
+        for role in self._trainer.step.updater.active if self._job.config.histograms else ():
             parts["train"][role.weight.path] = self._trainer.copy_of(role.weight).ravel()
         for part, values in parts.items():
             self.write(part, values, epoch + 1)
@@ -79,11 +65,11 @@ class Summaries(keras.callbacks.Callback):
                     writer.close()
 
         with contextlib.suppress(RunError):  # The runner hears of a failed upload anyway.
-            self._queue.do(close_all)
+            self._job.writer.do(close_all)
 
     def write(self, part: str, given: dict[str, Any], step: int) -> None:
         """Numbers become scalars, batches of pictures images, and other arrays histograms."""
-        folder = storage.join(self._folder, part)
+        folder = fs.join(self._job.folder.tensorboard, part)
         values = {name: np.asarray(value) for name, value in given.items()}
 
         def write() -> None:
@@ -97,4 +83,4 @@ class Summaries(keras.callbacks.Callback):
             except tf.errors.OpError as error:  # No reason to lose the run.
                 log.warn(f"Could not write TensorBoard events to {folder}: {error.message}")
 
-        self._queue.do(write)
+        self._job.writer.do(write)

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
+from kcv_train._compat import keras_internals
 from kcv_train.training.engine.pure import Tensor
 
 _Norm: TypeAlias = keras.layers.BatchNormalization
@@ -35,15 +36,15 @@ def fused(layers: Sequence[_Norm]) -> Iterator[None]:
         layer
         for layer in layers
         if type(layer) is _Norm
-        and not (layer.synchronized or getattr(layer, "renorm", False) or "call" in vars(layer))
+        and not (layer.synchronized or layer.renorm or "call" in vars(layer))
     ]
     for layer in plain:
-        vars(layer)["call"] = functools.partial(_fused_call, layer)
+        keras_internals.override_call(layer, functools.partial(_fused_call, layer))
     try:
         yield
     finally:
         for layer in plain:
-            del vars(layer)["call"]
+            keras_internals.override_call(layer, None)
 
 
 def _fused_call(

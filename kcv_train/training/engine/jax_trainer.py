@@ -7,12 +7,14 @@ import jax
 import keras
 import tensorflow as tf
 
+from kcv_train._compat import keras_internals
+from kcv_train._compat.keras_internals import jax_state_variables
 from kcv_train.runtime.devices import Devices
 from kcv_train.training.engine import pure
+from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.engine.step import Batch, Step, augmented
 from kcv_train.training.engine.trainer import Trainer
-from kcv_train.training.workloads.classification.class_objective import Rows
 
 #: As `fit()` passes it: trainable, non-trainable, (in training) optimizer, and metric values.
 State = tuple[list[Tensor], ...]
@@ -39,7 +41,7 @@ class JaxTrainer(Trainer):
         self._statistics = self._compiled(statistics)
 
     def sync(self) -> None:
-        self.jax_state_sync()
+        keras_internals.sync_jax_state(self)
 
     def make_train_function(self, force: bool = False) -> None:
         resumed = self.step.objective.results()
@@ -67,7 +69,7 @@ class JaxTrainer(Trainer):
                 images = jax.make_array_from_process_local_data(self._sharding(True), images)
             yield self._statistics(values, images)
 
-    def rehearse(self, batch: Batch, training: bool) -> None:
+    def trial_step(self, batch: Batch, training: bool) -> None:
         def passes(values: list[Tensor], batch: Batch) -> Any:
             with self.step.freezing():
                 if training:
@@ -91,19 +93,16 @@ class JaxTrainer(Trainer):
             options["out_shardings"] = self._sharding(False)
         return jax.jit(function, **options)
 
-    def _groups(self) -> list[list[keras.Variable]]:
-        return [self.trainable_variables, self.non_trainable_variables, self.optimizer.variables]
-
     def _values(self, groups: State) -> list[Tensor]:
         """Puts `fit()`'s groups of values in the order of `step.variables`."""
         by_id = {
             id(variable): value
-            for variables, values in zip(self._groups(), groups, strict=False)
+            for variables, values in zip(jax_state_variables(self), groups, strict=False)
             for variable, value in zip(variables, values, strict=True)
         }
         return [by_id[id(variable)] for variable in self.step.variables if id(variable) in by_id]
 
-    def _measure(self, metrics: list[Tensor], rows: Rows) -> tuple[Any, list[Tensor]]:
+    def _measure(self, metrics: list[Tensor], rows: ExampleOutputs) -> tuple[Any, list[Tensor]]:
         return pure.run(self.metrics_variables, metrics, lambda: self.step.objective.measure(rows))
 
     def _train_step(self, state: State, batch: Batch) -> tuple[Any, Any, State]:
@@ -113,10 +112,12 @@ class JaxTrainer(Trainer):
         health, values = self.step.update(values, whole, counters)
         logs, metrics = self._measure(state[-1], rows._replace(mask=rows.mask * health["finite"]))
         by_id = dict(zip(map(id, self.step.variables), values, strict=True))
-        groups = ([by_id[id(variable)] for variable in group] for group in self._groups())
+        groups = (
+            [by_id[id(variable)] for variable in group] for group in jax_state_variables(self)
+        )
         return logs, health, (*groups, metrics)
 
-    def _test_step(self, state: State, batch: Batch) -> tuple[Any, Rows, State]:
+    def _test_step(self, state: State, batch: Batch) -> tuple[Any, ExampleOutputs, State]:
         rows = self.step.validate(self._values(state[:-1]), batch)
         logs, metrics = self._measure(state[-1], rows)
         return logs, rows, (*state[:-1], metrics)

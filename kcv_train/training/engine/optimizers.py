@@ -5,27 +5,16 @@ from typing import Any
 import keras
 from keras import ops
 
+from kcv_train._compat import keras_internals
 from kcv_train.config import Config
 from kcv_train.training.engine.pure import Tensor
 
 
-class _Scoped:
-    """Makes a Keras optimizer's `update_step` obey `pure.run`.
-
-    On TensorFlow, Keras's optimizers reach past Keras variables to the `tf.Variable` inside.
-    """
-
-    def assign(self, variable: keras.Variable, value: Tensor) -> None:
-        variable.assign(value)
-
-    def assign_add(self, variable: keras.Variable, value: Tensor) -> None:
-        variable.assign_add(value)
-
-    def assign_sub(self, variable: keras.Variable, value: Tensor) -> None:
-        variable.assign_sub(value)
-
-    def _var_key(self, variable: keras.Variable) -> int:
-        return id(variable)
+class _Scoped(keras_internals.StatelessUpdates):
+    def __init__(self, learning_rate: Any, **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)  # type: ignore[call-arg]
+        #: None if the learning rate is a variable, which callbacks may set.
+        self.schedule = learning_rate if callable(learning_rate) else None
 
     def decaying_step(
         self, gradient: Tensor, weight: keras.Variable, rate: Tensor, decay: float
@@ -53,8 +42,7 @@ class Lamb(_Scoped, keras.optimizers.Lamb):
         self, gradient: Tensor, weight: keras.Variable, rate: Tensor, decay: float
     ) -> None:
         """As published, the decay is part of what the trust ratio scales. Keras leaves it out."""
-        index = self._get_variable_index(weight)
-        mean, square = self._momentums[index], self._velocities[index]
+        mean, square = keras_internals.lamb_moments(self, weight)
         mean.assign_add((gradient - mean.value) * (1 - self.beta_1))
         square.assign_add((ops.square(gradient) - square.value) * (1 - self.beta_2))
         count = ops.cast(self.iterations.value + 1, "float32")
@@ -65,7 +53,7 @@ class Lamb(_Scoped, keras.optimizers.Lamb):
             update *= ops.where(ops.logical_and(size > 0, length > 0), size / length, 1.0)
         weight.assign_sub(rate * update)
 
-    #: Norms and biases that are spared the decay are spared the trust ratio too, as in timm.
+    #: As in timm, weights that get no weight decay get no trust ratio either.
     trusts_decayed_only = False
 
 

@@ -6,17 +6,17 @@ import re
 
 import keras
 
+from kcv_train._compat import keras_internals
 from kcv_train.config import Config
 from kcv_train.errors import UsageError
 from kcv_train.models.surgery import blocks
-from kcv_train.training import learning_rate
-from kcv_train.training.plan import Pace
+from kcv_train.training.plan import TrainingPlan
 
 _NO_KERNEL = re.compile("bias|token|pos|embedding")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Role:
+class ParamGroup:
     """A weight that trains at some time.
 
     Attributes:
@@ -32,14 +32,14 @@ class Role:
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class ParamGroups:
     """`norms` pairs each BatchNorm layer with its first epoch, infinite if it stays frozen."""
 
-    weights: list[Role]
+    weights: list[ParamGroup]
     norms: list[tuple[keras.layers.BatchNormalization, float]]
 
 
-def assign(network: keras.Model, config: Config, pace: Pace) -> Roles:
+def assign(network: keras.Model, config: Config, plan: TrainingPlan) -> ParamGroups:
     firsts, shares = dict[int, float](), dict[int, float]()
     if config.freeze or config.layer_decay < 1:
         backbone, _ = blocks.blocks(network)
@@ -49,12 +49,12 @@ def assign(network: keras.Model, config: Config, pace: Pace) -> Roles:
                 firsts[id(part)] = thaws[index]
                 shares[id(part)] = config.layer_decay ** (len(backbone) - index)
     weights = [
-        Role(
+        ParamGroup(
             weight,
             config.weight_decay if config.decay_norms_and_biases or _is_kernel(weight) else 0.0,
             shares.get(id(weight), 1.0),
             int(first),
-            learning_rate.updates_before(first, config, pace),
+            plan.updates_before(first),
         )
         for weight in network.trainable_variables
         if (first := firsts.get(id(weight), 0)) < math.inf
@@ -62,15 +62,15 @@ def assign(network: keras.Model, config: Config, pace: Pace) -> Roles:
     if not weights:
         raise UsageError("The model has no trainable weights. Set `trainable` on some layers.")
     norms = [
-        (layer, max(firsts.get(id(layer), 0), config.probe))
-        for layer in network._flatten_layers()
+        (layer, max(firsts.get(id(layer), 0), plan.phases.probe_epochs))
+        for layer in keras_internals.all_layers(network)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
     ]
-    return Roles(weights, norms)
+    return ParamGroups(weights, norms)
 
 
 def _parts(layer: keras.Layer) -> list[object]:
-    return [*layer._flatten_layers(), *layer.weights]
+    return [*keras_internals.all_layers(layer), *layer.weights]
 
 
 def _thaws(blocks: int, config: Config) -> list[float]:

@@ -10,17 +10,17 @@ from keras import ops
 from kcv_train.augment import device
 from kcv_train.augment.draws import Deferred
 from kcv_train.training.engine import pure
-from kcv_train.training.engine.param_groups import Roles
+from kcv_train.training.engine.objective import ExampleOutputs, Objective
+from kcv_train.training.engine.param_groups import ParamGroups
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.engine.updater import Updater
-from kcv_train.training.workloads.classification.class_objective import Rows, Scoring
 
 Batch = tuple[Tensor, Tensor, Tensor]  # Inputs, labels, weights.
 #: (function, weights) -> (the function's extra result, gradients of its first result).
 Differentiate = Callable[[Callable[[list[Tensor]], Any], list[Tensor]], tuple[Any, list[Tensor]]]
 
 
-class Share(NamedTuple):
+class ReplicaGradients(NamedTuple):
     """A replica's part of a step; the whole is the sum of the shares."""
 
     loss: Tensor
@@ -60,15 +60,15 @@ class Step:
     def __init__(
         self,
         network: keras.Model,
-        objective: Scoring,
+        objective: Objective,
         updater: Updater,
-        roles: Roles,
+        roles: ParamGroups,
         batch_size: int,
         replicas: int,
     ) -> None:
         self.objective, self.updater = objective, updater
         self.variables = updater.variables
-        self._model, self._roles = objective.tap(network), roles
+        self._model, self._roles = objective.forward_function(network), roles
         self.batch_size, self._replicas = batch_size, replicas
         self._position = {id(variable): index for index, variable in enumerate(self.variables)}
         weights = {id(v) for v in network.weights}
@@ -87,7 +87,7 @@ class Step:
 
     @property
     def momenta(self) -> dict[int, float]:
-        """Position of each statistic of `batch_norms` -> its momentum."""
+        """TrainState of each statistic of `batch_norms` -> its momentum."""
         return {
             self._position[id(statistic)]: layer.momentum
             for layer in self.batch_norms
@@ -112,7 +112,7 @@ class Step:
 
     def gradients(
         self, differentiate: Differentiate, values: list[Tensor], batch: Batch
-    ) -> tuple[Share, dict[int, Tensor], Rows]:
+    ) -> tuple[ReplicaGradients, dict[int, Tensor], ExampleOutputs]:
         """The forward and backward pass. Also returns new integer state, such as seeds."""
         inputs, _, weights = batch
         active = [self._position[id(role.weight)] for role in self.updater.active]
@@ -125,7 +125,7 @@ class Step:
             losses, details = self.objective.score(batch, outputs)
             losses *= weights
             loss = ops.sum(losses) / self.batch_size + penalty / self._replicas
-            rows = Rows(details, losses + penalty, ops.cast(weights > 0, "float32"))
+            rows = ExampleOutputs(details, losses + penalty, ops.cast(weights > 0, "float32"))
             return loss * scale, (loss, changes, rows)
 
         (loss, changes, rows), gradients = differentiate(
@@ -134,10 +134,10 @@ class Step:
         floats = {i for i in changes if "float" in self.variables[i].dtype}
         statistics = {i: changes[i] / self._replicas for i in sorted(floats)}
         counters = {i: value for i, value in changes.items() if i not in floats}
-        return Share(loss, gradients, statistics), counters, rows
+        return ReplicaGradients(loss, gradients, statistics), counters, rows
 
     def update(
-        self, values: list[Tensor], whole: Share, counters: dict[int, Tensor]
+        self, values: list[Tensor], whole: ReplicaGradients, counters: dict[int, Tensor]
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Returns how the step went, and the values after it."""
         changes = {**whole.statistics, **counters}
@@ -145,11 +145,11 @@ class Step:
             self.variables, values, lambda: self.updater.apply(whole.loss, whole.gradients, changes)
         )
 
-    def validate(self, values: list[Tensor], batch: Batch) -> Rows:
+    def validate(self, values: list[Tensor], batch: Batch) -> ExampleOutputs:
         inputs, _, weights = batch
         outputs, penalty, _ = self._forward(values, inputs, training=False)
         losses, details = self.objective.score(batch, outputs)
-        return Rows(details, losses + penalty, ops.cast(weights > 0, "float32"))
+        return ExampleOutputs(details, losses + penalty, ops.cast(weights > 0, "float32"))
 
     def batch_statistics(self, values: list[Tensor], inputs: Tensor) -> dict[int, Tensor]:
         """Returns this replica's share of the batch's own BatchNorm means and variances."""

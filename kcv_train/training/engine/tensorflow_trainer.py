@@ -7,14 +7,14 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import context as eager
 
+from kcv_train._compat.tensorflow_internals import sums_in_fixed_order
 from kcv_train.runtime.devices import Devices
 from kcv_train.training.engine import batch_norm
+from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.engine.step import Batch, Step, augmented
 from kcv_train.training.engine.trainer import Trainer
-from kcv_train.training.workloads.classification.class_objective import Rows
 
 
 def _differentiate(function: Callable[..., Any], weights: list[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -29,27 +29,8 @@ def _gathered(images: Tensor) -> Tensor:
     return tf.distribute.get_replica_context().all_gather(images, 0)
 
 
-def _joined(shares: Sequence[Rows]) -> Rows:
+def _joined(shares: Sequence[ExampleOutputs]) -> ExampleOutputs:
     return tf.nest.map_structure(lambda *column: tf.concat(column, 0), *shares)
-
-
-@contextlib.contextmanager
-def _sums_in_fixed_order() -> Iterator[None]:
-    """Turns off Grappler's memory optimiser, for which there is no public switch.
-
-    In a large step it rewrites sums to add their terms as they arrive. Gradients then vary with
-    thread timing, even under `enable_op_determinism`, and no resume can be exact.
-    """
-    context = eager.context()
-    before = context.function_call_options
-    config = tf.compat.v1.ConfigProto.FromString(before.config_proto_serialized)
-    rewrites = config.graph_options.rewrite_options
-    rewrites.memory_optimization = rewrites.NO_MEM_OPT
-    context.function_call_options = eager.FunctionCallOptions(before.executor_type, config)
-    try:
-        yield
-    finally:
-        context.function_call_options = before
 
 
 class TensorFlowTrainer(Trainer):
@@ -91,7 +72,7 @@ class TensorFlowTrainer(Trainer):
                 self.steps_to_skip -= 1
                 return resumed
             batch = self.next_batch(iterator)
-            with _sums_in_fixed_order() if on_cpu else contextlib.nullcontext():
+            with sums_in_fixed_order() if on_cpu else contextlib.nullcontext():
                 logs, self.last.health = self.train_graph(batch)
             return logs
 
@@ -106,7 +87,7 @@ class TensorFlowTrainer(Trainer):
         for batch in self.distribute_strategy.experimental_distribute_dataset(dataset):
             yield self._statistics_graph(batch[0])
 
-    def rehearse(self, batch: Batch, training: bool) -> None:
+    def trial_step(self, batch: Batch, training: bool) -> None:
         @tf.function(autograph=False)
         def passes(batch: Batch) -> Any:
             work = self._gradients if training else self._validate
@@ -126,7 +107,7 @@ class TensorFlowTrainer(Trainer):
         return tf.function(function, jit_compile=True, autograph=False)
 
     def _train(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        def on_replica(batch: Batch) -> tuple[Rows, dict[str, Tensor]]:
+        def on_replica(batch: Batch) -> tuple[ExampleOutputs, dict[str, Tensor]]:
             values = self._values()
             # Replicas hold one seed state but must not drop the same units.
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -144,7 +125,7 @@ class TensorFlowTrainer(Trainer):
         results = self._on_replicas(on_replica, batch)
         return self.step.objective.measure(_joined([rows for rows, _ in results])), results[0][1]
 
-    def _test(self, batch: Batch) -> tuple[dict[str, Tensor], Rows]:
+    def _test(self, batch: Batch) -> tuple[dict[str, Tensor], ExampleOutputs]:
         rows = _joined(self._on_replicas(lambda b: self._validate(self._values(), b), batch))
         return self.step.objective.measure(rows), rows
 

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from kcv_train.errors import UsageError
 from kcv_train.runtime.devices import Devices
+from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.engine.step import Batch, Step
-from kcv_train.training.workloads.classification.class_objective import Rows
 
 
 @dataclasses.dataclass
@@ -34,7 +34,6 @@ class Trainer(keras.Model, abc.ABC):
     Attributes:
         steps_to_skip: Steps of the coming epoch that were taken before a checkpoint. `fit()`
             cannot start inside an epoch, so it passes over these without data or work.
-        calibration: Batches from which BatchNorm statistics are taken before each validation.
         on_rows: Is given the rows of every batch that is evaluated, from all devices, in NumPy.
     """
 
@@ -46,8 +45,8 @@ class Trainer(keras.Model, abc.ABC):
             setattr(self, method, getattr(network, method))
         self.steps_to_skip = 0
         self.last = LastStep()
-        self.calibration: tf.data.Dataset | None = None
-        self.on_rows: Callable[[Rows], None] | None = None
+        self._batch_norm_batches: tf.data.Dataset | None = None
+        self.on_rows: Callable[[ExampleOutputs], None] | None = None
         self._resumed_metrics = False
         self.compile(optimizer=step.updater.optimizer, jit_compile=False, auto_scale_loss=False)
 
@@ -60,7 +59,7 @@ class Trainer(keras.Model, abc.ABC):
         """Yields each batch's BatchNorm statistics, by position in `step.variables`."""
 
     @abc.abstractmethod
-    def rehearse(self, batch: Batch, training: bool) -> None:
+    def trial_step(self, batch: Batch, training: bool) -> None:
         """Runs a step's passes on one device, waits for them, and changes nothing."""
 
     def sync(self) -> None:
@@ -89,7 +88,27 @@ class Trainer(keras.Model, abc.ABC):
         if self.step.enter(epoch):
             self.compile_training()
 
-    def evaluated(self, logs: dict[str, Tensor], rows: Rows) -> dict[str, Tensor]:
+    def skip_epoch(self, steps: int) -> None:
+        """Has `fit()` go straight on to the validation of an epoch of so many steps."""
+        self.steps_to_skip = steps
+
+    def last_learning_rate(self) -> float:
+        if self.optimizer.schedule is None:
+            return float(self.copy_of(self.optimizer.learning_rate))
+        updates = int(self.copy_of(self.optimizer.iterations))
+        return float(self.optimizer.schedule(max(updates - 1, 0)))
+
+    def fit(
+        self, *args: Any, batch_norm_batches: tf.data.Dataset | None = None, **kwargs: Any
+    ) -> Any:
+        """BatchNorm statistics are taken anew from `batch_norm_batches` before each validation."""
+        self._batch_norm_batches = batch_norm_batches
+        try:
+            return super().fit(*args, **kwargs)
+        finally:
+            self._batch_norm_batches = None
+
+    def evaluated(self, logs: dict[str, Tensor], rows: ExampleOutputs) -> dict[str, Tensor]:
         if self.on_rows:
             self.on_rows(keras.tree.map_structure(np.asarray, rows))
         return logs
@@ -100,8 +119,8 @@ class Trainer(keras.Model, abc.ABC):
         running = [self.copy_of(variable) for variable in self.metrics_variables]
         try:
             with self.averaged():
-                if self.calibration is not None and self.step.batch_norms:
-                    self._estimate_batch_norm(self.calibration)
+                if self._batch_norm_batches is not None and self.step.batch_norms:
+                    self._estimate_batch_norm(self._batch_norm_batches)
                 return super().evaluate(*args, **kwargs)
         finally:
             for variable, value in zip(self.metrics_variables, running, strict=True):

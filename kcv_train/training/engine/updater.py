@@ -8,7 +8,7 @@ from keras import ops
 from kcv_train.config import Config
 from kcv_train.training import learning_rate
 from kcv_train.training.engine import optimizers, pure
-from kcv_train.training.engine.param_groups import Role
+from kcv_train.training.engine.param_groups import ParamGroup
 from kcv_train.training.engine.pure import Tensor
 
 _FIRST_LOSS_SCALE = 2.0**15
@@ -33,7 +33,7 @@ class Updater:
         self,
         network: keras.Model,
         optimizer: keras.optimizers.Optimizer,
-        roles: list[Role],
+        roles: list[ParamGroup],
         config: Config,
         scale_loss: bool,
     ) -> None:

@@ -12,17 +12,17 @@ from kcv_train.config import Config
 from kcv_train.errors import UsageError, is_out_of_memory
 from kcv_train.runtime import machine
 from kcv_train.runtime.hosts import Hosts
-from kcv_train.training import plan, progressive
+from kcv_train.training import plan
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.utils import log
 
 #: Runs the passes on so many images.
-Rehearse = Callable[[int], None]
+TrialStep = Callable[[int], None]
 
 _LARGEST = 1024
 _FEWEST_STEPS_PER_EPOCH = 16
 _ENOUGH_FOR_NORMS = 8
-#: Room for the update, the augmentation and waiting batches, which a rehearsal lacks.
+#: Room for the update, the augmentation and waiting batches, which a trial step lacks.
 _MARGIN = 1.2
 #: Growth in bytes beside which that of tracing a step is small.
 _MEASURABLE = 4 * 2**30
@@ -30,23 +30,24 @@ _MEASURABLE = 4 * 2**30
 
 def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes: int) -> int:
     """Returns a global batch whose share on each device is a power of two."""
-    replicas, training = trainer.devices.plan.replicas, config.epochs > config.probe
-    size = progressive.stages(config)[-1].size if training else config.image_size
+    replicas, phases = trainer.devices.plan.replicas, plan.Phases.of(config)
+    training = phases.gradient_epochs > 0
+    size = phases.full_size if training else config.image_size
     trainer.enter(config.epochs - 1)  # The last stage has the most layers to train.
 
-    def rehearse(count: int) -> None:
+    def trial_step(count: int) -> None:
         labels = np.eye(1, classes, dtype="float32").repeat(count, 0)
         images = np.zeros((count, *size, 3), np.uint8)
-        trainer.rehearse((images, labels, np.ones(count, "float32")), training)
+        trainer.trial_step((images, labels, np.ones(count, "float32")), training)
 
     share = examples / replicas
     for_data = _power_of_two(max(share / _FEWEST_STEPS_PER_EPOCH, min(share, _ENOUGH_FOR_NORMS)))
     most = min(for_data, _LARGEST)
     log.info("Looking for the largest batch that fits in memory.")
     if trainer.devices.facts.kind == "cpu":
-        found = by_measuring(rehearse, most, replicas, _free_memory())
+        found = by_measuring(trial_step, most, replicas, _free_memory())
     else:
-        found = by_trying(rehearse, min(_power_of_two(config.batch_size), most), most)
+        found = by_trying(trial_step, min(_power_of_two(config.batch_size), most), most)
     found = min(hosts.gather(found))
     if not found:
         raise UsageError(
@@ -67,12 +68,12 @@ def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes:
     return found * replicas
 
 
-def by_trying(rehearse: Rehearse, start: int, most: int) -> int:
+def by_trying(trial_step: TrialStep, start: int, most: int) -> int:
     """Doubles or halves until memory runs out or suffices. Returns 0 if nothing fits."""
 
     def fits(count: int) -> bool:
         try:
-            rehearse(math.floor(count * _MARGIN))
+            trial_step(math.floor(count * _MARGIN))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -91,12 +92,12 @@ def by_trying(rehearse: Rehearse, start: int, most: int) -> int:
     return count
 
 
-def by_measuring(rehearse: Rehearse, most: int, replicas: int, free: int) -> int:
+def by_measuring(trial_step: TrialStep, most: int, replicas: int, free: int) -> int:
     """Extrapolates from small batches, for a process that runs out of main memory is killed."""
     idle, count = psutil.Process().memory_info().rss, 2  # oneDNN can be very slow on one image.
     # What tracing takes is charged to the images. That errs on the safe side, less as they grow.
     while True:
-        taken = max(_peak_during(rehearse, count) - idle, 1)
+        taken = max(_peak_during(trial_step, count) - idle, 1)
         room, count = count * free / (_MARGIN * taken), 4 * count
         if room >= most * replicas or count > room or taken >= _MEASURABLE:
             break
@@ -113,7 +114,7 @@ def _free_memory() -> int:
     return free if limit is None else min(free, limit - psutil.Process().memory_info().rss)
 
 
-def _peak_during(rehearse: Rehearse, count: int) -> int:
+def _peak_during(trial_step: TrialStep, count: int) -> int:
     process, done, seen = psutil.Process(), threading.Event(), [0]
 
     def watch() -> None:
@@ -123,7 +124,7 @@ def _peak_during(rehearse: Rehearse, count: int) -> int:
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        rehearse(count)
+        trial_step(count)
     finally:
         done.set()
         watcher.join()

@@ -6,14 +6,10 @@ from typing import Any
 
 import keras
 
-from kcv_train.config import Config
-from kcv_train.runtime.hosts import Hosts
-from kcv_train.training.callbacks.timer import Clock
-from kcv_train.training.plan import Pace
+from kcv_train.training.fitting import Fitting
+from kcv_train.utils import log
 from kcv_train.utils.text import duration
 
-MOST_STEPS = 50
-VALIDATION_STEPS = 3
 _FEWEST_STEPS = 4
 _SECONDS = 10
 
@@ -24,14 +20,16 @@ def _steady(seconds: list[float]) -> float:
 
 
 class DryRun(keras.callbacks.Callback):
-    def __init__(self, clock: Clock, hosts: Hosts) -> None:
+    """`forward_steps` is how many batches the validation of a real epoch takes."""
+
+    def __init__(self, fitting: Fitting, forward_steps: int) -> None:
         super().__init__()
-        self._clock, self._hosts = clock, hosts
+        self._job, self._timer, self._forward_steps = fitting.job, fitting.timer, forward_steps
         self._validated_at = self._save_seconds = 0.0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        seconds = self._clock.step_seconds
-        if self._hosts.largest(len(seconds) >= _FEWEST_STEPS and sum(seconds[1:]) >= _SECONDS):
+        seconds = self._timer.step_seconds
+        if self._job.hosts.largest(len(seconds) >= _FEWEST_STEPS and sum(seconds[1:]) >= _SECONDS):
             self.model.stop_training = True
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -40,16 +38,19 @@ class DryRun(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._save_seconds = time.perf_counter() - self._validated_at
 
-    def estimate(self, config: Config, pace: Pace, forward_steps: int) -> str:
-        """`forward_steps` is how many batches an epoch's validation takes."""
-        probed = config.probe and config.epochs == 1  # Then the last "step" was the solver.
-        step = _steady(self._clock.step_seconds[: -1 if probed else None])
-        forward = forward_steps * _steady(self._clock.validation_step_seconds)
-        epoch = pace.steps_per_epoch * step + forward + self._save_seconds
-        stopping = ", or less if it stops early" if config.early_stopping_patience else ""
-        stopping += ". Epochs at smaller sizes take less" * bool(config.progressive_sizes)
-        return (
-            f"Dry run: training, validation and saving work, at "
-            f"{pace.global_batch_size / step:.1f} images/s. Estimated time: {duration(epoch)} "
-            f"per epoch and {duration(epoch * config.epochs)} for {config.epochs} epochs{stopping}."
+    def on_train_end(self, logs: Any = None) -> None:
+        plan, seconds = self._job.plan, self._timer.step_seconds
+        step = _steady(
+            seconds[:-1] if plan.scope.runs_probe else seconds
+        )  # Its last is the solver.
+        forward = self._forward_steps * _steady(self._timer.validation_step_seconds)
+        epoch = plan.steps_per_epoch * step + forward + self._save_seconds
+        epochs = plan.phases.epochs
+        caveats = ", or less if it stops early" if self._job.config.early_stopping_patience else ""
+        if len(plan.phases.sizes) > 1:
+            caveats += ". Epochs at smaller sizes take less"
+        log.result(
+            "Dry run: training, validation and saving work, at "
+            f"{plan.global_batch_size / step:.1f} images/s. Estimated time: {duration(epoch)} per "
+            f"epoch and {duration(epoch * epochs)} for {epochs} epochs{caveats}."
         )

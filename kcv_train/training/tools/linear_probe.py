@@ -11,75 +11,71 @@ from typing import Any
 import keras
 import numpy as np
 
-from kcv_train.config import SETTINGS, Config
+from kcv_train.config import FIXED, Config
 from kcv_train.data.pipeline import weighting
 from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.splits.opening import subset
 from kcv_train.data.splits.types import Split
-from kcv_train.training import storage
+from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.fitting import Fitting
-from kcv_train.training.job import Job
 from kcv_train.training.tools import logistic_regression
-from kcv_train.training.workloads.classification.class_objective import Rows
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 _MOST_VALUES = 2 * 10**8  # Of features and labels: 0.8 GB, which the solver copies twice.
 _SECONDS_BETWEEN_SAVES = 60
-_DRY_RUN_STEPS = 4
 
 Chunk = dict[str, np.ndarray]
 
 
-class Probe(keras.callbacks.Callback):
+class LinearProbe(keras.callbacks.Callback):
     """Does the epoch's work as it begins, and has `fit()` pass over its steps.
 
     Features go to the checkpoint folder as they come, so an interrupted probe goes on from there.
     """
 
-    def __init__(self, job: Job, trainer: Trainer, fitting: Fitting, split: Split) -> None:
+    def __init__(self, fitting: Fitting, split: Split, damage: Damage) -> None:
         super().__init__()
-        self._job, self._trainer, self._fitting, self._split = job, trainer, fitting, split
-        self._layer = trainer.network.get_layer("logits")
-        fixed = [job.record["settings"][k] for k, f in SETTINGS.items() if not f.metadata["free"]]
-        same = [fixed, job.record["data"], job.record["resolved"], job.hosts.count]
-        self._prefix = f"features-{hashlib.sha256(json.dumps(same).encode()).hexdigest()[:12]}-"
+        self._job, self._trainer, self._fitting = fitting.job, fitting.trainer, fitting
+        self._split, self._damage = split, damage
+        self._layer = fitting.trainer.network.get_layer("logits")
+        record = self._job.record
+        same = [[record.settings[name] for name in FIXED], record.data, vars(record.resolved)]
+        digest = hashlib.sha256(json.dumps([*same, self._job.hosts.count]).encode()).hexdigest()
+        self._prefix = f"features-{digest[:12]}-"
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        job, position = self._job, self._job.start.position
+        job = self._job
         if epoch:
             self.on_train_end()
-        elif not position.step:
+        elif not job.state.step:
             fit_classifier(job.config, self._split, self._trainer, self._features())
-            self._fitting.clock.book()
-            position.step, self._trainer.steps_to_skip = (
-                job.pace.steps_per_epoch,
-                self.params["steps"],
-            )
+            self._fitting.timer.record_step()
+            job.state.step = job.plan.steps_per_epoch
+            self._trainer.skip_epoch(self.params["steps"])
 
     def on_train_end(self, logs: Any = None) -> None:
         def remove() -> None:  # The epoch's checkpoint has been written by now.
-            for name in storage.names_in(self._job.folder.checkpoints):
-                if name.startswith(self._prefix):
-                    storage.remove(storage.join(self._job.folder.checkpoints, name))
+            for name in fs.names_in(self._job.folder.checkpoints):
+                if name.startswith("features-"):
+                    fs.remove(fs.join(self._job.folder.checkpoints, name))
 
         if self._job.hosts.is_chief:
             self._job.writer.do(remove)
 
     def _pipeline(self) -> Pipeline:
-        job, split = self._job, self._split
-        most = _MOST_VALUES // sum(self._layer.kernel.shape)
-        if job.config.dry_run:
-            most = _DRY_RUN_STEPS * job.pace.global_batch_size
+        job, split, hosts = self._job, self._split, self._job.hosts
+        batch = job.plan.global_batch_size
+        most = min(
+            _MOST_VALUES // sum(self._layer.kernel.shape), job.plan.scope.most_probe_batches * batch
+        )
         if len(split) > most:
             log.info(f"The probe uses {most:,} of the {len(split):,} training images.")
-        config, hosts = job.config.replace(cache="none"), job.hosts
-        batch = job.pace.global_batch_size
-        pipeline = Pipeline(
-            spread_over(split, most), config, batch, host=hosts.index, hosts=hosts.count
+        sample, config = spread_over(split, most), job.config.replace(cache="none")
+        return Pipeline(
+            sample, config, batch, host=hosts.index, hosts=hosts.count, damage=self._damage
         )
-        pipeline.damage = self._fitting.damage["train"]
-        return pipeline
 
     def _features(self) -> list[Chunk]:
         pipeline, batches = self._pipeline(), self._stored()
@@ -93,11 +89,13 @@ class Probe(keras.callbacks.Callback):
                 self._job.writer.write(self._path(saved), data.getvalue())
             saved, saved_at = len(batches), time.monotonic()
 
-        def keep(rows: Rows) -> None:
+        def keep(rows: ExampleOutputs) -> None:
             batches.append(chunk_of(rows))
-            self._fitting.clock.book()
+            self._fitting.timer.record_step()
             if self._job.hosts.is_chief:
-                self._fitting.progress.tell(f"computing features, batch {len(batches)}/{steps}")
+                self._fitting.progress.show(
+                    lambda: f"computing features, batch {len(batches)}/{steps}"
+                )
             if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                 save()
 
@@ -117,13 +115,13 @@ class Probe(keras.callbacks.Callback):
         return batches
 
     def _path(self, first_batch: int) -> str:
-        return storage.join(self._job.folder.checkpoints, f"{self._prefix}{first_batch}")
+        return fs.join(self._job.folder.checkpoints, f"{self._prefix}{first_batch}")
 
     def _stored(self) -> list[Chunk]:
         batches: list[Chunk] = []
 
         def following() -> bytes:
-            return storage.read(self._path(len(batches))) or b""
+            return fs.read_if_exists(self._path(len(batches))) or b""
 
         while data := self._job.hosts.bytes_from_chief(following):
             try:
@@ -136,7 +134,7 @@ class Probe(keras.callbacks.Callback):
         return batches
 
 
-def chunk_of(rows: Rows) -> Chunk:
+def chunk_of(rows: ExampleOutputs) -> Chunk:
     """Keeps what `fit_classifier` needs of an evaluated batch."""
     return {"mask": rows.mask > 0, **{name: rows.details[name] for name in ("features", "labels")}}
 
@@ -175,7 +173,7 @@ def fit_classifier(config: Config, split: Split, trainer: Trainer, batches: list
         part = slice(start, start + 4096)
         outputs = {"logits": tensor(features[part] @ kernel + bias)}
         losses, details = objective.score((None, tensor(labels[part])), outputs)
-        objective.measure(Rows(details, losses, keras.ops.ones_like(losses)))
+        objective.measure(ExampleOutputs(details, losses, keras.ops.ones_like(losses)))
 
 
 class _Polling(keras.callbacks.Callback):

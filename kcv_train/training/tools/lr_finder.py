@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import math
-import os
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -11,21 +10,21 @@ from typing import Any
 import keras
 
 from kcv_train.config import Config
-from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
-from kcv_train.data.splits.opening import open_splits
-from kcv_train.data.splits.types import Split, StreamStore
 from kcv_train.errors import RunError, advising_on_memory
-from kcv_train.models import model_settings
 from kcv_train.reporting import lr_plot
+from kcv_train.runs.naming import FolderNaming
 from kcv_train.runs.origin import Origin
-from kcv_train.runtime import cluster
-from kcv_train.runtime.hosts import Hosts
-from kcv_train.training import assembly, fitting, job, plan, progressive, storage
+from kcv_train.runtime import backend
+from kcv_train.runtime.cluster import Cluster
+from kcv_train.training import fitting, plan, runner
 from kcv_train.training.callbacks.watchdog import MOST_SKIPPED_IN_A_ROW
+from kcv_train.training.engine.assembly import TOO_LARGE, build_trainer
 from kcv_train.training.engine.trainer import Trainer
+from kcv_train.training.request import UserCode
 from kcv_train.training.tools import linear_probe
-from kcv_train.utils import log
+from kcv_train.training.workloads.classification.classifier_workload import ClassifierWorkload
+from kcv_train.utils import fs, log
 
 UPDATES = 100
 _FIRST_RATE, _LAST_RATE = 1e-6, 10.0
@@ -35,7 +34,7 @@ _PROBED_IMAGES = 4096
 
 
 @dataclasses.dataclass(frozen=True)
-class RateTest:
+class LearningRateSearch:
     """What `find_learning_rate` found.
 
     Attributes:
@@ -54,69 +53,69 @@ class RateTest:
         return lr_plot.svg(self.rates, self.losses, smoothed(self.losses), self.suggestion)
 
 
+@backend.keeping_random_state()
 def run(
-    origin: Origin, config: Config, extras: assembly.Extras, among: cluster.Cluster | None
-) -> RateTest:
-    folder = os.path.join("runs", f"{origin.recipe}-rate-test")
-    folder = storage.join(config.run_dir, "rate_test") if config.run_dir else folder
-    peers, hardware = job.connect(config, (), True, among)
-    peers.from_chief(lambda: storage.make_writable(folder, "run_dir"))
-    config = model_settings.settle(config.replace(unfreeze_epochs=(), cache="none"), extras.model)
-    train = open_splits(config).train
-    planned = plan.resolve(config, hardware.plan.replicas, len(train))
+    origin: Origin, config: Config, cluster: Cluster | None, code: UserCode
+) -> LearningRateSearch:
+    folder = FolderNaming.of(config, origin.recipe).aside("rate_test")
+    fs.require_reachable(folder, "run_dir")
+    hosts, devices = runner.connect(config, cluster)
+    hosts.from_chief(lambda: fs.make_writable(folder, "run_dir"))
     growth = (_LAST_RATE / _FIRST_RATE) ** (1 / (UPDATES - 1))
     rising = keras.optimizers.schedules.ExponentialDecay(_FIRST_RATE, 1, growth)
-    with advising_on_memory(assembly.TOO_LARGE), hardware.in_effect():
-        network = assembly.network(config, train, extras, hardware)
-        if config.auto_batch_size:
-            planned = assembly.fitted_pace(config, network, train, hardware, peers)
-        objective = assembly.objective(config, train, extras)
-        trainer = assembly.trainer(config, network, objective, hardware, planned, rising)
-        weights = network.get_weights()  # They may be those of the user's own model.
-        try:
-            with fitting.explained(planned.global_batch_size, isinstance(train.store, StreamStore)):
-                losses = _losses(config, trainer, train, peers, extras)
-        finally:
-            trainer.sync()
-            network.set_weights(weights)
+    with advising_on_memory(TOO_LARGE), devices.in_effect():
+        config = config.replace(unfreeze_epochs=(), cache="none")
+        workload = ClassifierWorkload(code, config, hosts, devices)
+        planned = plan.make(workload.config, workload.size_batch())
+        trainer = build_trainer(
+            workload.config, workload.network, workload.objective, devices, planned, rising
+        )
+        with fitting.explaining_errors(planned.global_batch_size, workload.streams):
+            losses = _losses(workload, trainer, planned, code)
     scale = planned.learning_rate / config.initial_learning_rate
     rates = [_FIRST_RATE * growth**update / scale for update in range(len(losses))]
-    found = RateTest(suggest(rates, losses), rates, losses, storage.join(folder, "rate_test.svg"))
-    if peers.is_chief:
+    found = LearningRateSearch(
+        suggest(rates, losses), rates, losses, fs.join(folder, "rate_test.svg")
+    )
+    if hosts.is_chief:
         _publish(found, folder, config.initial_learning_rate)
     return found
 
 
 def _losses(
-    config: Config, trainer: Trainer, train: Split, hosts: Hosts, extras: assembly.Extras
+    workload: ClassifierWorkload, trainer: Trainer, planned: plan.TrainingPlan, code: UserCode
 ) -> list[float]:
-    def pipeline(split: Split, config: Config) -> Pipeline:
-        return Pipeline(split, config, trainer.step.batch_size, host=hosts.index, hosts=hosts.count)
-
-    if config.probe:
+    config, train, batch = workload.config, workload.splits.train, planned.global_batch_size
+    if planned.scope.runs_probe:
         log.info("Fitting the classifier alone first, as the run would.")
-        sample, chunks = pipeline(linear_probe.spread_over(train, _PROBED_IMAGES), config), []
+        sample = workload.pipeline(linear_probe.spread_over(train, _PROBED_IMAGES), config, batch)
+        chunks = []
         trainer.on_rows = lambda rows: chunks.append(linear_probe.chunk_of(rows))
         trainer.evaluate(sample.evaluation(), steps=sample.evaluation_steps, verbose=0)
         linear_probe.fit_classifier(config, train, trainer, chunks)
-    trainer.enter(config.probe)
-    log.info(f"Training {config.model_name} for up to {UPDATES} updates, at a rising rate.")
-    source = pipeline(train, config.replace(image_size=progressive.stages(config)[-1].size))
-    watch = _Watch(trainer, config.gradient_accumulation_steps, source.damage)
-    batches = source.training(0, extras.augment, trainer.devices.plan.augment_on == "device")
-    steps = UPDATES * config.gradient_accumulation_steps + MOST_SKIPPED_IN_A_ROW
-    trainer.fit(batches, steps_per_epoch=steps, callbacks=[watch], shuffle=False, verbose=0)
+    trainer.enter(planned.phases.probe_epochs)
+    log.info(
+        f"Training {config.model_name} for up to {UPDATES} updates, at a rising learning rate."
+    )
+    source = workload.pipeline(train, config.replace(image_size=planned.phases.full_size), batch)
+    batches = source.training(0, code.augment, trainer.devices.plan.augment_on == "device")
+    steps = UPDATES * planned.steps_per_update + MOST_SKIPPED_IN_A_ROW
+    with log.ProgressBar("Searching", UPDATES, unit="updates") as bar:
+        watch = _Watch(trainer, planned.steps_per_update, source.damage, bar)
+        trainer.fit(batches, steps_per_epoch=steps, callbacks=[watch], shuffle=False, verbose=0)
     return watch.losses
 
 
 class _Watch(keras.callbacks.Callback):
     """Keeps each update's loss, and stops when it has clearly diverged."""
 
-    def __init__(self, trainer: Trainer, accumulation: int, damage: Damage) -> None:
+    def __init__(
+        self, trainer: Trainer, accumulation: int, damage: Damage, bar: log.ProgressBar
+    ) -> None:
         super().__init__()
         self._trainer, self._accumulation, self._damage = trainer, accumulation, damage
         self._held: list[float] = []
-        self._line = log.StatusLine()
+        self._bar = bar
         self.losses: list[float] = []
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -128,15 +127,12 @@ class _Watch(keras.callbacks.Callback):
         if len(self._held) == self._accumulation:
             losses.append(statistics.fmean(self._held))
             self._held = []
-            if self._line.live or len(losses) % 20 == 0:
-                self._line.show(f"Update {len(losses)}  loss {losses[-1]:.3f}")
+            self._bar.set_postfix(loss=losses[-1], refresh=False)
+            self._bar.update()
         start = smoothed(losses)[: 4 * _REACH]
         diverged = len(losses) > len(start) and min(losses[-3:]) > 3 * max(start)
         if diverged or len(losses) == UPDATES or not math.isfinite(loss):
             self._trainer.stop_training = True
-
-    def on_train_end(self, logs: Any = None) -> None:
-        self._line.clear()
 
 
 def smoothed(losses: Sequence[float]) -> list[float]:
@@ -169,14 +165,13 @@ def _noise(losses: Sequence[float]) -> float:
     return statistics.median(abs(b - a) for a, b in itertools.pairwise(losses))
 
 
-def _publish(found: RateTest, folder: str, before: float) -> None:
+def _publish(found: LearningRateSearch, folder: str, before: float) -> None:
     rows = "".join(f"{r:g},{loss:g}\n" for r, loss in zip(found.rates, found.losses, strict=True))
-    storage.write(storage.join(folder, "rate_test.csv"), f"learning_rate,loss\n{rows}".encode())
-    storage.write(found.plot, found._repr_svg_().encode())
+    fs.write(fs.join(folder, "rate_test.csv"), f"learning_rate,loss\n{rows}".encode())
+    fs.write(found.plot, found._repr_svg_().encode())
     if found.suggestion < found.rates[0] or found.suggestion > found.rates[-1] / 11:
         log.warn("The loss has no clear turn within the range that was tried. Look at the plot.")
-    print(
+    log.result(
         f"Suggested: --initial_learning_rate {found.suggestion:g} (it is {before:g} now)\n"
-        f"Plot: {found.plot}",
-        flush=True,
+        f"Plot: {found.plot}"
     )

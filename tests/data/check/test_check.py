@@ -50,7 +50,6 @@ def clean(tmp_path):
     return fill(tmp_path, {"train/cat": 20, "train/dog": 20, "val/cat": 3, "val/dog": 3})
 
 
-@pytest.mark.core
 def test_finds_each_planted_fault_and_nothing_else(clean, capsys):
     shutil.copy(clean / "train/cat/0.jpg", clean / "train/cat/same.jpg")
     shutil.copy(clean / "train/cat/1.jpg", clean / "train/dog/mislabelled.jpg")
@@ -80,7 +79,7 @@ def test_finds_each_planted_fault_and_nothing_else(clean, capsys):
         assert name in findings.text()
     assert snapshot(clean) == before
     output = capsys.readouterr()
-    assert output.out == "" and "44/44" in output.err
+    assert output == ("", "")
 
 
 def test_a_class_that_training_lacks_is_an_error_in_a_full_report(clean):

@@ -76,7 +76,6 @@ def test_every_awkward_file_gives_the_viewers_picture(shared_data):
             np.testing.assert_allclose(pixels, viewed(data), atol=1.01, err_msg=path.name)
 
 
-@pytest.mark.core
 def test_ordinary_files_need_no_python_and_come_out_upright(pillow_calls):
     files = [turned(PICTURE, n, endian=e, quality=95) for n in range(1, 9) for e in "<>"]
     files += [turned(PICTURE, 6, "PNG"), encode(PICTURE, "JPEG", progressive=True, quality=95)]
@@ -118,8 +117,10 @@ def test_evaluation_resizes_the_whole_picture_then_crops_as_pillow_does(
     noise = np.random.default_rng(0).integers(64, 192, (120, 301, 3), np.uint8)
     whole = Image.fromarray(noise).resize(resized, Image.Resampling[(method or "bicubic").upper()])
     expected = whole.crop((*corner, corner[0] + 60, corner[1] + 40))
-    framing = {"resize_mode": mode, "eval_crop": crop, "eval_interpolation": method}
-    images, *_ = evaluated([encode(noise), encode(noise, "BMP")], image_size=(40, 60), **framing)
+    preprocessing = {"resize_mode": mode, "eval_crop": crop, "eval_interpolation": method}
+    images, *_ = evaluated(
+        [encode(noise), encode(noise, "BMP")], image_size=(40, 60), **preprocessing
+    )
     np.testing.assert_allclose(images, [expected] * 2, atol=1)
 
 

@@ -5,15 +5,14 @@ import pytest
 from PIL import Image
 
 from kcv_train.data.images import eval_transform_portable
-from kcv_train.data.images.eval_transform import Framing
+from kcv_train.data.images.eval_transform import EvalTransform
 
-pytestmark = pytest.mark.core
 SIZE = (20, 28)
 
 
 def exported(mode, crop, interpolation):
-    note = {"image_size": SIZE, "resize_mode": mode, "eval_crop": crop}
-    model = eval_transform_portable.build({**note, "eval_interpolation": interpolation})
+    metadata = {"image_size": SIZE, "resize_mode": mode, "eval_crop": crop}
+    model = eval_transform_portable.build({**metadata, "eval_interpolation": interpolation})
     return lambda pixels: model(pixels[None]).numpy()[0]
 
 
@@ -45,7 +44,7 @@ def test_a_crop_is_pillows_resize_and_centre_crop(interpolation):
     ],
 )
 def test_every_shape_is_framed_as_in_evaluation(settings):
-    ours, pipeline = exported(*settings), Framing(SIZE, *settings)
+    ours, pipeline = exported(*settings), EvalTransform(SIZE, *settings)
     shapes = [SIZE, (1, 1), (2, 300), (300, 3), (9, 11), (375, 500), (40, 56), (700, 90)]
     for shape in [*shapes, *((20, width) for width in (25, 29, 31, 33, 35))]:
         pixels = noise(*shape)

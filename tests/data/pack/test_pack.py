@@ -61,7 +61,6 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
-@pytest.mark.core
 def test_writes_even_shuffled_shards_of_the_original_files(source, config, out):
     manifest = pack(config, str(out), shards=4)
     assert manifest == json.loads((out / "manifest.json").read_text())
@@ -132,7 +131,7 @@ def test_an_interrupted_pack_is_refused_and_can_be_repeated(
 
     def fail_on_validation(folder, name, examples):
         if name.startswith("validation"):
-            (out / tfrecord_writer.partial_name(name)).write_bytes(b"as a killed process leaves it")
+            (out / f".{name}.7.kcv-partial").write_bytes(b"as a killed process leaves it")
             raise fault
         write_shard(folder, name, examples)
 
@@ -177,7 +176,7 @@ def test_a_bad_option_is_named_and_writes_nothing(config, out, options):
 
 def test_an_output_that_cannot_be_a_folder_is_a_usage_error(source, config):
     for path in ("train/ant/0.jpg", "train/ant/0.jpg/inside"):
-        with pytest.raises(UsageError, match="--output"):
+        with pytest.raises(UsageError, match="Choose another `output`|as --output"):
             pack(config, str(source / path))
 
 

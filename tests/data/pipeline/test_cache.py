@@ -70,7 +70,7 @@ def test_only_a_whole_cache_of_the_same_data_is_used(folder):
     with pytest.raises(KeyboardInterrupt):
         build(fail=True)
     assert not list(folder.iterdir())
-    (folder / "killed.partial-99999999").write_bytes(b"half")
+    (folder / ".killed.bin.99999999.kcv-partial").write_bytes(b"half")
     assert build() and not build()
     (path,) = folder.iterdir()
     path.write_bytes(path.read_bytes()[:-1000])

@@ -26,7 +26,6 @@ def training(split, steps, start=0, config=UNCHANGED, batch=12, **hosts):
     return records
 
 
-@pytest.mark.core
 @each_store
 def test_epochs_of_a_subset_differ_repeat_nothing_and_can_be_entered_anywhere(store):
     split = make_split(store(), records=np.arange(1, 103, 2))

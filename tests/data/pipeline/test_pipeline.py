@@ -31,7 +31,6 @@ def take(batches, count):
     return [np.array(part) for part in zip(*batches.take(count), strict=True)]
 
 
-@pytest.mark.core
 def test_a_batch_depends_on_the_seed_and_its_number_alone():
     files = [encode(smooth(30, 40, seed), "JPEG") for seed in range(13)]
     files[5] = files[5][:-50]
@@ -84,7 +83,6 @@ def test_damage_moves_no_other_image_and_is_counted_once(capsys):
         lenient.damage.check()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("count", "hosts"), [(11, 1), (1, 2)])
 def test_evaluation_counts_each_image_once(count, hosts):
     split, met = make_split(Indexed(np.stack([flat(n) for n in range(count)]))), []

@@ -20,7 +20,6 @@ from support.source_files import (
 from kcv_train.errors import UsageError
 
 
-@pytest.mark.core
 def test_split_folders_in_any_case(tmp_path):
     counts = {"Train/a": 2, "Train/b": 1, "VALID/b": 1, "test/a": 1, "notes/x": 1}
     found = open_all(write_folders(tmp_path, counts))

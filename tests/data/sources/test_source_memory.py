@@ -10,7 +10,6 @@ LABELS = np.array([0, 1, 2, 0, 1, 2])
 CLASSES = ("a", "b", "c")
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("stored", [IMAGES, IMAGES / 255, np.float32(IMAGES), np.int64(IMAGES)])
 def test_arrays_of_any_type_give_the_same_pixels(stored):
     np.testing.assert_array_equal(images(find((stored, LABELS))["train"]), IMAGES, strict=True)

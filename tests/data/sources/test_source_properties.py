@@ -55,7 +55,7 @@ def check_cuts(parse, data, ends, payloads, cut):
 
 @seeded
 @given(payloads=payload_lists, cut=st.integers(0, 10**4))
-def test_tfrecord_framing_against_tensorflow(scratch, payloads, cut):
+def test_tfrecord_preprocessing_against_tensorflow(scratch, payloads, cut):
     with tf.io.TFRecordWriter(str(scratch / "framed")) as writer:
         for payload in payloads:
             writer.write(payload)
@@ -69,7 +69,7 @@ def test_tfrecord_framing_against_tensorflow(scratch, payloads, cut):
 
 @seeded
 @given(payloads=payload_lists, cut=st.integers(0, 10**4))
-def test_recordio_framing(payloads, cut):
+def test_recordio_preprocessing(payloads, cut):
     records = [recordio_record(payload) for payload in payloads]
 
     def parse(data):

@@ -27,7 +27,6 @@ def folder(tmp_path):
     return tmp_path
 
 
-@pytest.mark.core
 def test_split_folders_and_one_based_labels(tmp_path, capsys):
     write_tfrecord(tmp_path / "train" / "part-00000-of-00002", imagenet_records([1, 2]))
     write_tfrecord(tmp_path / "train" / "part-00001-of-00002", imagenet_records([3], 2))

@@ -32,7 +32,7 @@ from support.source_files import (
 
 from kcv_train.config import Config
 from kcv_train.data.splits.opening import open_split
-from kcv_train.data.stores.shard_stores import FileStore
+from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
 
 CLASSES = ["ant", "bee", "cow"]
@@ -108,7 +108,6 @@ def expected(split):
     return sorted((pixels(seed).tobytes(), CLASSES[seed % 3]) for seed in SEEDS[split])
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("kind", WRITERS)
 def test_every_format_gives_the_same_examples(kind, tmp_path):
     found = open_all(write(kind, tmp_path), class_names=CLASSES)

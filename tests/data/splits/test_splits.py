@@ -19,7 +19,6 @@ from kcv_train.data.splits.opening import open_split
 from kcv_train.errors import UsageError
 
 
-@pytest.mark.core
 def test_a_held_out_part_is_made_and_announced(tmp_path, capsys):
     config = Config(data=write_folders(tmp_path, {"a": 60, "b": 30}), validation_fraction=0.3)
     found = open_all(tmp_path, validation_fraction=0.3)

@@ -26,7 +26,8 @@ from PIL import Image
 from support import CHECKOUT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from kcv_train.cli import command, flags
+from kcv_train.cli import flags
+from kcv_train.cli.train import command
 from kcv_train.config import Config
 from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.order import Order
@@ -185,7 +186,7 @@ def launch(monkeypatch):
 
 def settled(*words):
     """Returns the Config and the options that a command line leads to."""
-    given, rest = flags.parse(arguments.respelled(words), command.train(RECIPE).flags)
+    given, rest = flags.parse(arguments.respelled(words), command(RECIPE).flags)
     assert rest == []
     settings, options = RECIPE.read(given)
     return RECIPE.config.replace(**{**RECIPE.adapt(settings, options), **settings}), options
@@ -407,7 +408,9 @@ def around(monkeypatch, tmp_path):
             results = {"best": {"epoch": 1}}
             return types.SimpleNamespace(dir=str(folder), history={"epoch": [1]}, results=results)
 
-        training_job.around(*settled(*words), train)
+        config, options = settled(*words)
+        with training_job.prepare(config, options) as config:
+            training_job.around(config, options, train)
         return seen
 
     return around

@@ -7,7 +7,7 @@ import pytest
 
 from kcv_train.cli import main
 from kcv_train.errors import UsageError
-from kcv_train.models import registry, weights_index
+from kcv_train.models import registry
 from kcv_train.models.architectures import applications, vit_layers
 from kcv_train.models.surgery import blocks, graph
 
@@ -58,16 +58,18 @@ def test_cutoff_counts_the_backbone_layers_kept():
     ],
 )
 def test_other_libraries_spellings(spelling, name, weights):
-    assert (registry.check_name(spelling), weights_index.has_weights(spelling)) == (name, weights)
+    assert (registry.check_name(spelling), bool(registry.default_weights(spelling))) == (
+        name,
+        weights,
+    )
 
 
-@pytest.mark.core
 def test_the_models_command_lists_every_model_with_its_weights(capsys):
     assert main.run(["models"]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
     assert set(rows) == {*registry.names(), "keras_hub:PRESET"}
-    assert {rows[name] for name in applications.architectures()} == {"ImageNet, from Keras"}
+    assert {rows[name] for name in applications.FAMILY.architectures} == {"ImageNet, from Keras"}
     assert (rows["DINOv2_S14"], rows["yolov5s-cls"]) == ("hf://facebook/dinov2-small", "none")
 
 
@@ -108,20 +110,19 @@ def vit():
     return model
 
 
-@pytest.mark.core
 def test_a_vit_loads_on_jax_after_a_lazy_import_and_takes_another_size(vit, tmp_path):
     vit.save(tmp_path / "vit.keras")
     np.save(tmp_path / "pixels.npy", PIXELS)
     script = """
 import os, sys, numpy, kcv_train
-from kcv_train.models import has_weights
-assert has_weights("ResNet18") and "keras" not in sys.modules
+assert "keras" not in sys.modules
 os.environ["KERAS_BACKEND"] = "jax"
 sys.modules["tensorflow"] = None
 import keras
 model = keras.saving.load_model("vit.keras")
 assert keras.saving.get_registered_object("kcv_train>FactorDecay")
-from kcv_train.models import create, resized
+from kcv_train.models.creation import create
+from kcv_train.models.surgery.graph import resized
 del sys.modules["tensorflow"]  # Keras takes the entry for a loaded TensorFlow.
 numpy.save("out.npy", resized(model, (32, 48)).predict_on_batch(numpy.load("pixels.npy")))
 """
@@ -130,7 +131,6 @@ numpy.save("out.npy", resized(model, (32, 48)).predict_on_batch(numpy.load("pixe
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-4)
 
 
-@pytest.mark.core
 def test_a_resized_model_shares_variables_and_has_its_own_logits(vit):
     wide = graph.resized(vit, (32, 48))
     assert set(map(id, wide.variables)) == set(map(id, vit.variables))

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
-from support import missing
 
 from kcv_train import Config, UsageError
-from kcv_train.models import creation, model_settings, weights_index
+from kcv_train.models import creation, model_settings
+from kcv_train.models.architectures import keras_cv_hub
 from kcv_train.models.surgery import blocks, graph
 from kcv_train.runs import model_file
 
@@ -15,7 +15,7 @@ PIXELS = np.random.default_rng(0).uniform(0, 255, (2, 32, 32, 3)).astype("float3
 
 
 def create(own=None, **settings):
-    config = model_settings.settle(Config(**{"image_size": 32, **settings}), own)
+    config = model_settings.resolve(Config(**{"image_size": 32, **settings}), own)
     return creation.create(config, list("abc"), False, own)
 
 
@@ -49,7 +49,6 @@ class Subclassed(keras.Model):
         return {**super().get_config(), "activation": self.activation}
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("make", "gives_logits"),
     [
@@ -109,7 +108,7 @@ def test_an_unusable_own_model_fails_before_training(make, settings, message):
 def test_a_missing_extra_gives_the_install_command(monkeypatch, name, extra):
     monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
     with pytest.raises(UsageError, match=rf'pip install "\.\[{extra}\]"'):
-        model_settings.settle(Config(model_name=name))
+        model_settings.resolve(Config(model_name=name))
 
 
 @pytest.mark.parametrize(
@@ -136,17 +135,13 @@ def test_keras_cv_weights_come_from_a_preset(keras_cv, tmp_path, monkeypatch):
         stackwise_channels=[8, 8], stackwise_depth=[1, 1], include_rescaling=True
     )
     save_to_preset(theirs, str(tmp_path))
-    monkeypatch.setitem(weights_index.KERAS_CV_WEIGHTS, "CSPDarkNetTiny", str(tmp_path))
+    monkeypatch.setitem(keras_cv_hub._PRESETS, "CSPDarkNetTiny", str(tmp_path))
     model = reloaded(create(model_name="CSPDarkNetTiny", pretrained=True))
     features = keras.Model(model.input, model.get_layer("logits").input)(PIXELS)
     np.testing.assert_allclose(features, np.mean(theirs(PIXELS), (1, 2)), rtol=1e-3)
 
 
-def test_a_keras_hub_preset_in_a_folder(tmp_path):
-    try:
-        import keras_hub
-    except ImportError:
-        missing("needs the keras-hub extra")
+def test_a_keras_hub_preset_in_a_folder(keras_hub, tmp_path):
     backbone = keras_hub.models.ViTBackbone((32, 32, 3), (16, 16), 3, 2, 8, 16)
     converter = keras_hub.layers.ViTImageConverter(image_size=(32, 32), scale=0.01, offset=-1.0)
     preprocessor = keras_hub.models.ViTImageClassifierPreprocessor(converter)

@@ -35,7 +35,7 @@ def generated(height, width):
 
 
 def create(class_names=NUMBERED, **settings):
-    return creation.create(model_settings.settle(Config(**settings)), class_names, False)
+    return creation.create(model_settings.resolve(Config(**settings)), class_names, False)
 
 
 def features(model, images):
@@ -52,7 +52,7 @@ def test_top1_agrees_with_timm(shared_data, name, batches):
 
 # Every 150th logit, or feature for DINOv2, that transformers 5.27 gives for `generated`.
 @pytest.mark.parametrize(
-    ("repository", "size", "framing", "expected"),
+    ("repository", "size", "preprocessing", "expected"),
     [
         (
             "microsoft/resnet-50",
@@ -74,10 +74,10 @@ def test_top1_agrees_with_timm(shared_data, name, batches):
         ),
     ],
 )
-def test_gives_what_transformers_gives(repository, size, framing, expected):
+def test_gives_what_transformers_gives(repository, size, preprocessing, expected):
     downloaded(f"hf://{repository}")
-    c = model_settings.settle(Config(pretrained=f"hf://{repository}", image_size=size))
-    assert (c.model_name, c.resize_mode, c.eval_crop, c.eval_interpolation) == framing
+    c = model_settings.resolve(Config(pretrained=f"hf://{repository}", image_size=size))
+    assert (c.model_name, c.resize_mode, c.eval_crop, c.eval_interpolation) == preprocessing
     model = creation.create(c, NUMBERED, False)
     output = features(model, generated(*size))
     if "dino" not in repository:
@@ -95,23 +95,23 @@ def test_resizing_interpolates_positions_as_transformers_does():
         creation.from_hub("hf://facebook/dinov2-small")
 
 
-def test_the_architecture_follows_the_weights_and_given_framing_stays():
+def test_the_architecture_follows_the_weights_and_given_preprocessing_stays():
     downloaded(reference := "hf://timm/resnet50.a1_in1k")
-    config = model_settings.settle(Config(model_name="resnet50", pretrained=reference))
+    config = model_settings.resolve(Config(model_name="resnet50", pretrained=reference))
     assert (config.model_name, config.eval_crop) == ("ResNet50_v1b", 0.95)
-    assert model_settings.settle(Config(pretrained=reference, eval_crop=0.5)).eval_crop == 0.5
-    assert model_settings.settle(Config(pretrained=reference, resize_mode="squash")).eval_crop == 1
+    assert model_settings.resolve(Config(pretrained=reference, eval_crop=0.5)).eval_crop == 0.5
+    assert model_settings.resolve(Config(pretrained=reference, resize_mode="squash")).eval_crop == 1
     with pytest.raises(UsageError, match="holds ResNet50_v1b, but `model_name` is VGG16"):
-        model_settings.settle(Config(model_name="VGG16", pretrained=reference))
+        model_settings.resolve(Config(model_name="VGG16", pretrained=reference))
 
 
 def test_cached_files_cost_no_request_and_class_names_are_unique(monkeypatch):
     downloaded(RESNET18), downloaded("hf://microsoft/resnet-50")
     monkeypatch.delattr(huggingface_hub.file_download, "hf_hub_download")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None, raising=False)
-    _, note = creation.from_hub(RESNET18)
-    assert note["class_names"][1] == "goldfish, Carassius auratus"
-    assert len(set(note["class_names"])) == 1000
+    _, metadata = creation.from_hub(RESNET18)
+    assert metadata["class_names"][1] == "goldfish, Carassius auratus"
+    assert len(set(metadata["class_names"])) == 1000
 
 
 def test_numerals_as_class_names_keep_their_columns(monkeypatch):
@@ -120,8 +120,8 @@ def test_numerals_as_class_names_keep_their_columns(monkeypatch):
         hub_config.from_hub(RESNET18), class_names=tuple(sorted(NUMBERED))
     )
     monkeypatch.setattr(hub_config, "from_hub", lambda _: weights)
-    model, note = creation.from_hub(RESNET18)
-    assert note["class_names"] == sorted(NUMBERED)
+    model, metadata = creation.from_hub(RESNET18)
+    assert metadata["class_names"] == sorted(NUMBERED)
     stored = safetensors.numpy.load_file(weights.file)["fc.bias"]
     np.testing.assert_array_equal(model.get_layer("logits").bias.numpy(), stored)
 
@@ -140,7 +140,7 @@ def test_without_a_network_the_error_gives_the_other_ways(monkeypatch, error, me
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *a, **k: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
     with pytest.raises(UsageError, match=message):
-        model_settings.settle(Config(model_name="ResNet34", pretrained=True))
+        model_settings.resolve(Config(model_name="ResNet34", pretrained=True))
     with pytest.raises(UsageError, match="not of the form"):
         hub.fetch("hf://resnet18", "config.json")
 
@@ -156,7 +156,7 @@ def test_an_unmatched_weight_is_an_error(tmp_path):
     ]:
         safetensors.numpy.save_file({"layer1.0.conv1.weight": kernel, **more}, tmp_path / "w")
         with pytest.raises(UsageError, match=message):
-            torch_weights.load(model, str(tmp_path / "w"))
+            torch_weights.load(model, str(tmp_path / "w"), ())
 
 
 def test_a_local_folder_brings_its_normalisation_and_its_head_stays_for_imagenet(tmp_path, capsys):
@@ -182,7 +182,7 @@ def test_a_local_folder_brings_its_normalisation_and_its_head_stays_for_imagenet
 
     (tmp_path / "config.json").write_text(json.dumps({**config, "architecture": "resnet18d"}))
     with pytest.raises(UsageError, match="holds a resnet18d"):
-        model_settings.settle(Config(pretrained=str(tmp_path)))
+        model_settings.resolve(Config(pretrained=str(tmp_path)))
 
 
 def test_timms_vit_layout_is_the_same_network_as_transformers(tmp_path):
@@ -216,4 +216,4 @@ def test_bfloat16_weights_are_read(tmp_path):
     (path := tmp_path / "w").write_bytes(
         len(header).to_bytes(8, "little") + header + b"\x80?\x20\xc0"
     )
-    assert torch_weights._read(str(path))["norm_bias"].tolist() == [1.0, -2.5]
+    assert torch_weights._read(str(path), ())["norm_bias"].tolist() == [1.0, -2.5]

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from kcv_train import Config, UsageError, models
+from kcv_train import Config, UsageError
 from kcv_train.models import creation, model_settings
+from kcv_train.models.architectures import applications
 from kcv_train.models.surgery import blocks, graph
 from kcv_train.runs import model_file
 
@@ -14,7 +15,7 @@ SMALL = {"model_name": "SmallNet", "model_kwargs": {"width": 4}, "image_size": 3
 
 
 def create(class_names="abc", **settings):
-    return creation.create(model_settings.settle(Config(**settings)), list(class_names), False)
+    return creation.create(model_settings.resolve(Config(**settings)), list(class_names), False)
 
 
 def scrambled(model):
@@ -38,7 +39,6 @@ def mobilenet():
     return scrambled(keras.applications.MobileNet((32, 32, 3), 0.25, weights=None, classes=3))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("name", "top"), [("a.h5", False), ("a.weights.h5", True), ("a.keras", False)]
 )
@@ -90,7 +90,7 @@ def test_a_failed_keras_download_gives_the_other_ways(monkeypatch):
 
     monkeypatch.setattr(keras.applications, "MobileNet", fail)
     with pytest.raises(UsageError, match=r"URL fetch failure.*--nopretrained"):
-        models.applications.with_imagenet_weights("MobileNet", (32, 32), {}, True)
+        applications._downloaded("MobileNet", (32, 32), {}, True)
 
 
 @pytest.fixture(scope="module")
@@ -98,15 +98,14 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     model = scrambled(create(**SMALL, dense_layers=1))
     model.get_layer("unit1_conv").trainable = False
-    note = {"class_names": list("abc"), "resize_mode": "letterbox", "eval_crop": 1.0}
-    (folder / "best.keras").write_bytes(model_file.keras_bytes(model, note))
+    metadata = {"class_names": list("abc"), "resize_mode": "letterbox", "eval_crop": 1.0}
+    (folder / "best.keras").write_bytes(model_file.keras_bytes(model, metadata))
     return str(folder), model
 
 
-@pytest.mark.core
-def test_a_run_folder_brings_its_model_framing_and_head(run):
+def test_a_run_folder_brings_its_model_preprocessing_and_head(run):
     folder, saved = run
-    config = model_settings.settle(Config(pretrained=folder, image_size=32, dense_layers=1))
+    config = model_settings.resolve(Config(pretrained=folder, image_size=32, dense_layers=1))
     assert (config.model_name, config.resize_mode) == ("SmallNet", "letterbox")
     model = creation.create(config, list("cab"), False)
     np.testing.assert_allclose(model(PIXELS), saved(PIXELS).numpy()[:, [2, 0, 1]], atol=1e-6)
@@ -152,11 +151,11 @@ def test_head_settings():
             "no pretrained weights.*--nopretrained",
         ),
         ({"pretrained": "absent.h5"}, "does not exist"),
-        ({"pretrained": "."}, "neither a run's best.keras"),
+        ({"pretrained": "."}, "no best.keras and no model.safetensors"),
         ({"pretrained": "w.pt"}, "never opened"),
         ({"pretrained": "w.h5"}, "Name a model.*does not say"),
         ({**SMALL, "pretrained": "w.h5"}, "damaged"),
-        ({**SMALL, "pretrained": "w.safetensors"}, "ResNets, ViTs and DINOv2 only"),
+        ({**SMALL, "pretrained": "w.safetensors"}, "only into: ResNet v1b; Vision"),
         ({"model_name": "ResNet18", "pretrained": "w.safetensors"}, "not a whole safetensors"),
     ],
 )

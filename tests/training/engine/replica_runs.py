@@ -13,15 +13,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 import tiny_train
+from support.plans import plan_of
 
 from kcv_train import Config
 from kcv_train.augment.draws import Deferred, Mixes
 from kcv_train.models import registry
-from kcv_train.runs import model_file
-from kcv_train.runtime import devices, hardware
-from kcv_train.training import assembly
-from kcv_train.training.plan import Pace
-from kcv_train.training.workloads.classification.class_objective import Objective
+from kcv_train.runtime import backend, devices, hardware
+from kcv_train.training.engine.assembly import build_trainer
+from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 
 RNG = np.random.default_rng(0)
 LABELS = np.eye(3, dtype="float32")[RNG.integers(0, 3, 32)]
@@ -77,21 +76,20 @@ def run(count, overflow=False, **settings):
         weights[15] = 1e4  # The last replica's gradient in the second step is beyond float16.
     with hardware.in_effect():
         keras.utils.set_random_seed(0)
-        with hardware.strategy.scope(), model_file.quick_initialisers():
+        with hardware.strategy.scope(), backend.quick_initializers():
             network = registry.build("Tiny", 3, (12, 12), config.model_kwargs)
         start = np.concatenate([w.ravel() for w in network.get_weights()])
-        objective = Objective(3, False, 0.1)
-        trainer = assembly.trainer(config, network, objective, hardware, Pace(8, 0.1, 4))
-        if config.ema_decay:
-            trainer.calibration = dataset(IMAGES, weights).take(2)
+        objective = ClassificationObjective(3, False, 0.1)
+        trainer = build_trainer(config, network, objective, hardware, plan_of(config, 8, 0.1, 4))
         mask = (np.arange(32) < 3).astype("float32")  # Fewer images than devices.
         batches = dataset(IMAGES, weights)
-        if config.auto_batch_size:  # On several devices too, a rehearsal must change nothing.
-            trainer.rehearse((IMAGES[:3], LABELS[:3], weights[:3]), training=count > 2)
+        if config.auto_batch_size:  # On several devices too, a trial step must change nothing.
+            trainer.trial_step((IMAGES[:3], LABELS[:3], weights[:3]), training=count > 2)
         history = trainer.fit(
             deferred(batches) if config.augment_on == "device" else batches,
             epochs=2,
             validation_data=dataset(IMAGES, mask).take(1),
+            batch_norm_batches=dataset(IMAGES, weights).take(2) if config.ema_decay else None,
             shuffle=False,
             verbose=0,
         ).history

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import tiny_train
+from support import CHECKOUT
 
 NO_DROPOUT, PLAIN = {"dropout": 0}, {"dropout": 0, "batch_norm": False}
 CLIP, SUM = {"clip_norm": 0.05}, {"gradient_accumulation_steps": 2}
@@ -35,7 +36,7 @@ ROUNDING = {"float32": (1e-4, 1e-5), "mixed_float16": (5e-3, 1e-3), "mixed_bfloa
 @pytest.mark.parametrize("backend", CASES)
 def test_1_2_and_4_devices_give_the_same_losses_and_weights(backend):
     program = pathlib.Path(__file__).with_name("replica_runs.py")
-    tiny = os.path.dirname(tiny_train.__file__)
+    tiny = os.pathsep.join([str(CHECKOUT / "benchmarks"), str(CHECKOUT / "tests")])
     done = subprocess.run(
         [sys.executable, program, json.dumps(CASES[backend])],
         env={**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": tiny},
@@ -72,7 +73,7 @@ def test_a_checkpoint_moves_to_more_devices_and_keeps_its_batch_and_rate(train, 
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Mirrored over 4 CPU devices" in done.stderr
-    assert "keeps its global batch of 8 and its rate of 0.02" in done.stderr
+    assert "keeps its global batch of 8 and its learning rate of 0.02" in done.stderr
     moved = train(**same, epochs=2, run_dir="moved")
     for name in ("loss", "val_loss", "val_accuracy", "learning_rate"):
         assert moved.history[name] == pytest.approx(whole.history[name], rel=1e-4)

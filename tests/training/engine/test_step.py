@@ -5,19 +5,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from sklearn.metrics import average_precision_score
+from support.plans import plan_of
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from tensorflow.python.eager import context as eager
 
 from kcv_train import Config, UsageError
 from kcv_train.models import registry
 from kcv_train.runtime import devices
-from kcv_train.training import assembly
 from kcv_train.training.engine import batch_norm
-from kcv_train.training.plan import Pace
-from kcv_train.training.workloads.classification.class_objective import Objective
+from kcv_train.training.engine.assembly import build_trainer
+from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 from kcv_train.training.workloads.classification.mean_ap import MeanAveragePrecision
 
-pytestmark = pytest.mark.core
+pytestmark = pytest.mark.usefixtures("tiny_model")
 
 RNG = np.random.default_rng(0)
 IMAGES = RNG.integers(0, 256, (32, 12, 12, 3)).astype("float32")
@@ -32,8 +32,10 @@ def network(**options):
 def trainer(model, batch=8, **settings):
     settings = {"learning_rate_schedule": "ReduceOnPlateau", "precision": "float32", **settings}
     config = Config(**settings)
-    objective = Objective(7, False, config.label_smoothing)
-    return assembly.trainer(config, model, objective, devices.find(config, 1), Pace(batch, 0.1, 4))
+    objective = ClassificationObjective(7, False, config.label_smoothing)
+    return build_trainer(
+        config, model, objective, devices.find(config, 1), plan_of(config, batch, 0.1, 4)
+    )
 
 
 def batches(batch=8, images=IMAGES, labels=LABELS, weights=None):
@@ -138,8 +140,7 @@ def test_a_step_on_the_cpu_runs_without_the_rewrite_that_sums_in_arrival_order(m
 def test_batch_norm_is_re_estimated_from_the_batches_themselves():
     model = network()
     estimating = trainer(model)
-    estimating.calibration = batches()
-    estimating.evaluate(batches(), verbose=0)
+    estimating.fit(batches(), validation_data=batches(), batch_norm_batches=batches(), verbose=0)
     norm = next(x for x in model.layers if isinstance(x, keras.layers.BatchNormalization))
     inputs = np.array(keras.Model(model.input, norm.input)(IMAGES)).reshape(4, -1, 8)
     np.testing.assert_allclose(norm.moving_mean, inputs.mean((0, 1)), atol=1e-6)
@@ -168,7 +169,9 @@ def test_mean_average_precision_matches_scikit_learn_and_ignores_padding():
 def test_a_users_loss_gets_the_output_that_it_expects(loss):
     logits = RNG.normal(size=(32, 7)).astype("float32")
     expected = np.log(np.exp(logits).sum(1)) - (logits * LABELS).sum(1)
-    losses = Objective(7, False, 0.1, loss).losses(tf.constant(LABELS), tf.constant(logits))
+    losses = ClassificationObjective(7, False, 0.1, loss).losses(
+        tf.constant(LABELS), tf.constant(logits)
+    )
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
 
 
@@ -184,7 +187,7 @@ def test_a_users_loss_gets_the_output_that_it_expects(loss):
 )
 def test_a_loss_or_metric_that_does_not_fit_is_refused_at_the_start(extras, message):
     with pytest.raises(UsageError, match=message):
-        Objective(7, False, 0.1, **extras)
+        ClassificationObjective(7, False, 0.1, **extras)
 
 
 @pytest.mark.parametrize("options", [{}, {"scale": False, "center": False}, {"axis": 1}])

@@ -3,16 +3,14 @@
 import keras
 import numpy as np
 import pytest
+from support.plans import plan_of
 
 from kcv_train import Config
 from kcv_train.models import registry
 from kcv_train.training import learning_rate
 from kcv_train.training.engine import optimizers, param_groups, pure
 from kcv_train.training.engine.updater import Updater
-from kcv_train.training.plan import Pace
-from kcv_train.training.workloads.classification.class_objective import Objective
-
-pytestmark = pytest.mark.core
+from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 
 RATE, DECAY = 0.1, 0.3
 
@@ -74,7 +72,7 @@ def dense():
 def test_an_optimizer_follows_its_formula(settings, rule):
     keras.utils.set_random_seed(0)
     config, model, rng = Config(weight_decay=DECAY, **settings), dense(), np.random.default_rng(0)
-    given = param_groups.assign(model, config, Pace(8, RATE, 4)).weights
+    given = param_groups.assign(model, config, plan_of(config, 8, RATE, 4)).weights
     updater = Updater(model, optimizers.build(config, RATE), given, config, False)
     expected, states = model.get_weights(), [{"m": 0, "v": 0}, {"m": 0, "v": 0}]
     decays = DECAY, DECAY * config.decay_norms_and_biases
@@ -89,7 +87,7 @@ def test_an_optimizer_follows_its_formula(settings, rule):
 
 def test_a_thawed_weight_takes_adam_s_first_step_at_its_own_share_of_the_rate():
     model, config = dense(), Config(optimizer="adam")
-    late = param_groups.Role(model.weights[0], 0.0, rate=0.5, first_update=100)
+    late = param_groups.ParamGroup(model.weights[0], 0.0, rate=0.5, first_update=100)
     updater = Updater(model, optimizers.build(config, RATE), [late], config, False)
     updater.optimizer.iterations.assign(100)
     before = model.get_weights()[0]
@@ -101,14 +99,14 @@ def test_a_thawed_weight_takes_adam_s_first_step_at_its_own_share_of_the_rate():
 def test_blocks_thaw_from_the_head_down_and_their_rates_fall_towards_the_input():
     model = registry.build("ResNet18", 3, (32, 32), {})  # A stem and eight blocks.
     config = Config(freeze=0.65, unfreeze_epochs=(2, 5), layer_decay=0.5, weight_decay=0.1)
-    given = param_groups.assign(model, config, Pace(8, RATE, 10))
+    given = param_groups.assign(model, config, plan_of(config, 8, RATE, 10))
     found = {role.weight.path: role for role in given.weights}
     names = ["conv1", *(f"layer{s}_{b}_conv1" for s in (1, 2, 3, 4) for b in (0, 1)), "logits"]
     kernels = [found[f"{name}/kernel"] for name in names]
     assert [role.first_update for role in kernels] == [50, 50, 50, 20, 20, 20, 0, 0, 0, 0]
     assert [role.rate for role in kernels] == [0.5**n for n in range(9, -1, -1)]
     assert {path.split("/")[1] for path, role in found.items() if role.decay} == {"kernel"}
-    frozen = param_groups.assign(model, Config(freeze=1), Pace(8, RATE, 10))
+    frozen = param_groups.assign(model, Config(freeze=1), plan_of(Config(), 8, RATE, 10))
     assert [role.weight.path for role in frozen.weights] == ["logits/kernel", "logits/bias"]
 
 
@@ -133,7 +131,7 @@ def test_blocks_thaw_from_the_head_down_and_their_rates_fall_towards_the_input()
 )
 def test_the_settings_give_their_schedule(settings, expected):
     config = Config(**{"epochs": 10, "warmup_epochs": 2, **settings})
-    schedule = learning_rate.schedule(config, Pace(8, 0.5, 10))
+    schedule = learning_rate.schedule(config, plan_of(config, 8, 0.5, 10))
     assert {step: float(schedule(step)) for step in expected} == pytest.approx(expected, abs=1e-6)
 
 
@@ -141,5 +139,7 @@ def test_binary_cross_entropy_smooths_one_label_over_the_classes():
     logits = np.random.default_rng(0).normal(size=(4, 4)).astype("float32")
     targets = np.eye(4) * 0.8 + 0.05
     expected = np.mean(np.logaddexp(0, logits) - targets * logits, 1)
-    losses = Objective(4, False, 0.2, binary=True).losses(np.eye(4, dtype="float32"), logits)
+    losses = ClassificationObjective(4, False, 0.2, binary=True).losses(
+        np.eye(4, dtype="float32"), logits
+    )
     np.testing.assert_allclose(losses, expected, rtol=1e-5)

@@ -22,11 +22,11 @@ from kcv_train.training.tools import auto_batch
     [tf.errors.ResourceExhaustedError(None, None, "OOM"), RuntimeError("RESOURCE_EXHAUSTED: Out")],
 )
 def test_a_device_is_tried_until_it_is_full_with_a_fifth_to_spare(capacity, expected, error):
-    def rehearse(count):
+    def trial_step(count):
         if count > capacity:
             raise error
 
-    assert auto_batch.by_trying(rehearse, 64, 256) == expected
+    assert auto_batch.by_trying(trial_step, 64, 256) == expected
 
 
 def test_other_errors_are_not_taken_for_a_lack_of_memory():
@@ -40,14 +40,14 @@ def test_main_memory_is_measured_and_never_exceeded(replicas, expected, tracing)
     """An image takes a unit of 16 MB, and the first call more, as tracing would."""
     counts = []
 
-    def rehearse(count):
+    def trial_step(count):
         counts.append(count)
         with mmap.mmap(-1, (count + tracing * (len(counts) == 1)) * 2**24) as block:
             for start in range(0, len(block), mmap.PAGESIZE):
                 block[start] = 1
             time.sleep(0.1)
 
-    assert auto_batch.by_measuring(rehearse, 1024, replicas, free=30 * 2**24) == expected
+    assert auto_batch.by_measuring(trial_step, 1024, replicas, free=30 * 2**24) == expected
     assert max(counts) <= 30
 
 

@@ -56,6 +56,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.also_on_jax
 def test_a_task_follows_gradient_descent_on_its_weighted_losses():
     def summaries(batch, out):
         return {"picture": ops.reshape(out, (1, -1, 1, 1)), "outputs": out, "top": ops.max(out)}
@@ -84,6 +85,7 @@ def test_a_task_follows_gradient_descent_on_its_weighted_losses():
     assert pathlib.Path(run.dir, "report.html").exists()
 
 
+@pytest.mark.also_on_jax
 def test_a_task_resumes_and_is_extended_exactly(capsys):
     def run(**changes):
         data = pairs().shuffle(22, seed=3).batch(8)

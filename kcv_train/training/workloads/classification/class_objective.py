@@ -1,58 +1,23 @@
 """The loss and the metrics of a classifier."""
 
-import abc
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from kcv_train._compat import keras_internals
 from kcv_train.errors import UsageError
 from kcv_train.models.surgery import graph
+from kcv_train.training.engine.objective import ExampleOutputs, Forward, Objective
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.workloads.classification.mean_ap import MeanAveragePrecision
 
-#: (inputs, training) -> (outputs, the layers' own losses).
-Forward = Callable[[Any, bool], tuple[Any, list[Tensor]]]
 
-
-class Rows(NamedTuple):
-    """What metrics need to know of each example. `mask` is 0 for padding and unreadable images."""
-
-    details: dict[str, Tensor]
-    losses: Tensor
-    mask: Tensor
-
-
-class Scoring(abc.ABC):
-    """All that the step knows of a task."""
-
-    metrics: list[keras.metrics.Metric]
-    #: The log entry by which the best epoch is chosen, if one is.
-    headline = ""
-
-    @abc.abstractmethod
-    def tap(self, network: keras.Model) -> Forward:
-        """Returns the function that gives what `score` needs of the network."""
-
-    @abc.abstractmethod
-    def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns each example's loss, and the `details` of its row."""
-
-    @abc.abstractmethod
-    def measure(self, rows: Rows) -> dict[str, Tensor]:
-        """Adds a batch to the running metrics and returns them."""
-
-    def results(self) -> dict[str, Tensor]:
-        results = {}
-        for metric in self.metrics:
-            result = metric.result()
-            results.update(result if isinstance(result, dict) else {metric.name: result})
-        return results
-
-
-class Objective(Scoring):
+class ClassificationObjective(Objective):
     """Scores logits against one-hot, mixed or multi-hot labels.
 
     The user's own loss and metrics get the model's output, probabilities, unless they were made
@@ -93,21 +58,20 @@ class Objective(Scoring):
             self._others = []
         self._others += [_metric(m) for m in metrics if m not in ("accuracy", "acc")]
         self.metrics = [self._mean_loss, *self._built_in, *self._others]
-        self.headline = f"val_{self._built_in[0].name}"
         names = [metric.name for metric in self.metrics]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"Two metrics are called {repeated.pop()!r}. Give yours another name.")
         self._try_out(classes)
 
-    def tap(self, network: keras.Model) -> Forward:
+    def forward_function(self, network: keras.Model) -> Forward:
         def up_to_logits(model: keras.Model) -> keras.Model:
             # The layer may be shared with a model of another size, so its node is looked up.
             logits = model.get_layer("logits")
-            nodes = (node for level in model._nodes_by_depth.values() for node in level)
-            node = next(node for node in nodes if node.operation is logits)
-            outputs = {"logits": node.outputs[0]}
+            calls = keras_internals.calls_in(model)
+            _, taken, given = next(call for call in calls if call[0] is logits)
+            outputs = {"logits": given[0]}
             if self._features:
-                outputs["features"] = node.input_tensors[0]
+                outputs["features"] = taken[0]
             return keras.Model(model.input, outputs)
 
         own = up_to_logits(network)
@@ -141,7 +105,7 @@ class Objective(Scoring):
             raise UsageError("`loss` must return a value per example, not one for the batch.")
         return ops.mean(ops.reshape(ops.cast(losses, "float32"), (ops.shape(labels)[0], -1)), -1)
 
-    def measure(self, rows: Rows) -> dict[str, Tensor]:
+    def measure(self, rows: ExampleOutputs) -> dict[str, Tensor]:
         counted, labels = rows.mask > 0, rows.details["labels"]
         logits = ops.where(ops.expand_dims(counted, -1), rows.details["logits"], 0.0)
         labels = ops.cast(labels > 0.5, "float32") if self._multi_label else labels
@@ -153,10 +117,7 @@ class Objective(Scoring):
         return self.results()
 
     def _output_for(self, user: Any, logits: Tensor) -> Tensor:
-        settings = getattr(user, "_fn_kwargs", {})
-        if settings.get("from_logits") or any(
-            getattr(user, name, False) for name in ("from_logits", "_from_logits")
-        ):
+        if _takes_logits(user):
             return logits
         activation = keras.activations.sigmoid if self._multi_label else keras.activations.softmax
         return activation(logits)
@@ -166,7 +127,7 @@ class Objective(Scoring):
         labels = ops.convert_to_tensor(np.eye(classes + 1, classes, dtype="float32")[:3])
         try:
             losses, details = self.score((None, labels), {"logits": labels})
-            results = self.measure(Rows(details, losses, ops.ones(3)))
+            results = self.measure(ExampleOutputs(details, losses, ops.ones(3)))
         except UsageError:
             raise
         except Exception as error:
@@ -179,6 +140,19 @@ class Objective(Scoring):
             raise UsageError(f"The metric {several[0]!r} must give one number. Average it.")
         for metric in self.metrics:
             metric.reset_state()
+
+
+def _takes_logits(loss_or_metric: Any) -> bool:
+    """Keras's own classes say so in their configuration. A user's may only have an attribute."""
+    settings = dict(vars(loss_or_metric)) if hasattr(loss_or_metric, "__dict__") else {}
+    if isinstance(loss_or_metric, keras.losses.Loss | keras.metrics.Metric):
+        # A wrapped function may not be serialisable.
+        with (
+            contextlib.suppress(TypeError, NotImplementedError),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            settings |= loss_or_metric.get_config()
+    return any(value for name, value in settings.items() if name.lstrip("_") == "from_logits")
 
 
 def _resolve(get: Any, identifier: Any, setting: str) -> Any:

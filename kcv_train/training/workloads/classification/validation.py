@@ -8,8 +8,8 @@ import numpy as np
 from kcv_train.data.splits.types import ShardedStore, Split, StreamStore
 from kcv_train.inference import metrics
 from kcv_train.inference.outputs import Predictions
+from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.trainer import Trainer
-from kcv_train.training.workloads.classification.class_objective import Rows
 
 
 class Validation(keras.callbacks.Callback):
@@ -32,14 +32,20 @@ class Validation(keras.callbacks.Callback):
 
     def exact(self) -> dict[str, float]:
         """Returns the metrics that a running count can only come close to."""
-        return {"map": metrics.measure(self.latest())["map"]} if self._split.multi_label else {}
+        return (
+            {"map": metrics.measure(self._predictions())["map"]} if self._split.multi_label else {}
+        )
 
-    def _keep(self, rows: Rows) -> None:
+    def _keep(self, rows: ExampleOutputs) -> None:
         labels = rows.details["labels"]
         labels = labels.astype(np.uint8) if self._split.multi_label else labels.argmax(-1)
         self._batches.append((rows.details["logits"], labels, rows.mask > 0))
 
-    def latest(self) -> Predictions:
+    def latest(self) -> Predictions | None:
+        """Returns the last evaluation's predictions, if this process has made one."""
+        return self._predictions() if self._batches else None
+
+    def _predictions(self) -> Predictions:
         split = self._split
         logits, labels, read = map(self._in_storage_order, zip(*self._batches, strict=True))
         records = split.records[: len(read)][read]

@@ -11,7 +11,7 @@ from keras import ops
 from kcv_train.errors import UsageError, reason
 from kcv_train.runs import model_file
 from kcv_train.training.workloads.multi_loss.task import Measure
-from kcv_train.training.workloads.multi_loss.task_objective import Losses, call
+from kcv_train.training.workloads.multi_loss.task_objective import MultiLossObjective, call
 
 
 @contextlib.contextmanager
@@ -25,7 +25,10 @@ def _explained(what: str, fix: str) -> Iterator[None]:
 
 
 def try_out(
-    network: keras.Model, losses: Losses, summaries: Measure | None, firsts: Mapping[str, Any]
+    network: keras.Model,
+    losses: MultiLossObjective,
+    summaries: Measure | None,
+    firsts: Mapping[str, Any],
 ) -> None:
     """`firsts` has the first batch of the training data and of each evaluation set."""
     for part, first in firsts.items():

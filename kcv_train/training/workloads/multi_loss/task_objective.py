@@ -6,8 +6,8 @@ import keras
 from keras import ops
 
 from kcv_train.errors import UsageError
+from kcv_train.training.engine.objective import ExampleOutputs, Forward, Objective
 from kcv_train.training.engine.pure import Tensor
-from kcv_train.training.workloads.classification.class_objective import Forward, Rows, Scoring
 from kcv_train.training.workloads.multi_loss.task import Measure
 
 
@@ -24,10 +24,11 @@ def call(network: keras.Model, batch: dict[str, Tensor], training: bool) -> Any:
 
 def inputs_of(network: keras.Model, batch: dict[str, Tensor]) -> Any:
     """A functional model gets the entries that its inputs are named after; any other, all."""
-    wanted = getattr(network, "_inputs_struct", None)
-    if wanted is None and isinstance(network, keras.Sequential):
+    if isinstance(network, keras.Sequential):
         wanted = network.inputs[0] if network.built else keras.Input((), name="inputs")
-    if wanted is None:
+    elif isinstance(network, keras.Function):
+        wanted = network.input
+    else:
         return batch
     names = keras.tree.map_structure(lambda tensor: tensor.name, wanted)
     names = {key: key for key in wanted} if isinstance(wanted, dict) else names
@@ -39,7 +40,7 @@ def inputs_of(network: keras.Model, batch: dict[str, Tensor]) -> Any:
     return keras.tree.map_structure(batch.__getitem__, names)
 
 
-class Losses(Scoring):
+class MultiLossObjective(Objective):
     """Logs "loss", the weighted sum, then each loss unweighted and each metric, by its name."""
 
     def __init__(self, losses: dict[str, tuple[Measure, Any]], metrics: dict[str, Measure]) -> None:
@@ -49,7 +50,7 @@ class Losses(Scoring):
         self.measures = {name: loss for name, (loss, _) in losses.items()} | metrics
         self.metrics = [keras.metrics.Mean(name=name) for name in ("loss", *self.measures)]
 
-    def tap(self, network: keras.Model) -> Forward:
+    def forward_function(self, network: keras.Model) -> Forward:
         return lambda batch, training: (call(network, batch, training), network.losses)
 
     def weights_at(self, step: Tensor) -> dict[str, Tensor]:
@@ -69,7 +70,7 @@ class Losses(Scoring):
             details[name] = values + ops.zeros_like(weights)
         return sum(w * details[name] for name, w in self.weights_at(steps[0]).items()), details
 
-    def measure(self, rows: Rows) -> dict[str, Tensor]:
+    def measure(self, rows: ExampleOutputs) -> dict[str, Tensor]:
         columns = {"loss": rows.losses, **rows.details}
         for metric in self.metrics:
             values = ops.where(rows.mask > 0, columns[metric.name], 0.0)

@@ -1,0 +1,88 @@
+"""Which folder a command belongs to: that of the run it repeats, or a new one."""
+
+import dataclasses
+import os
+import re
+
+from kcv_train.config import Config
+from kcv_train.errors import UsageError
+from kcv_train.runs import checkpoints, record
+from kcv_train.runs.record import RunRecord
+from kcv_train.runs.run_folder import RunFolder
+from kcv_train.utils import fs, log
+
+
+@dataclasses.dataclass(frozen=True)
+class FolderNaming:
+    """Runs go to `base`, `base2`, ... or, if `exact`, to `base` itself."""
+
+    base: str
+    exact: bool
+
+    @classmethod
+    def of(cls, config: Config, recipe: str) -> "FolderNaming":
+        base = config.run_dir or os.path.join("runs", recipe)
+        return cls(base.rstrip("/") or "/", exact=bool(config.run_dir))
+
+    def aside(self, purpose: str) -> str:
+        """Returns a folder where no run looks, for a purpose such as "dry_run"."""
+        if self.exact:
+            return fs.join(self.base, purpose)
+        return f"{self.base}-{purpose.replace('_', '-')}"
+
+    def choose(self, config: Config, wanted: RunRecord) -> str:
+        if config.fresh and config.backup_path and checkpoints.names_in(config.backup_path):
+            raise UsageError(
+                f"--fresh starts a new run, but {config.backup_path} holds another's checkpoints. "
+                "Choose another `backup_path`."
+            )
+        if self.exact:
+            return self._named(config)
+        if config.fresh:
+            return next_free(self.base)
+        lengths = {folder: length_if_same(folder, wanted) for folder in newest_first(self.base)}
+        same = [folder for folder, length in lengths.items() if length == wanted.length]
+        shorter = [folder for folder, length in lengths.items() if 0 < length < wanted.length]
+        return (same or shorter or [next_free(self.base)])[0]
+
+    def _named(self, config: Config) -> str:
+        folder = RunFolder.at(self.base, config)
+        if not (files := folder.files()):
+            return self.base
+        if config.fresh:
+            free = next_free(self.base)
+            log.info(f"{self.base} already holds a run; the fresh one goes to {free}.")
+            return free
+        if folder.recover_record() is None:
+            raise UsageError(
+                f"{self.base} holds {', '.join(files)} but is not a run folder, and they would be "
+                "overwritten. Choose another `run_dir`."
+            )
+        return self.base
+
+
+def length_if_same(folder: str, wanted: RunRecord) -> int:
+    """Returns the length of the folder's run if it is otherwise the wanted one, or else 0."""
+    try:
+        stored = RunFolder(folder).recover_record()
+    except UsageError:  # It cannot be read, or a later release wrote it.
+        return 0
+    return stored.length if stored and not record.differences(stored, wanted) else 0
+
+
+def newest_first(base: str) -> list[str]:
+    return [folder for _, folder in sorted(_numbered(base).items(), reverse=True)]
+
+
+def next_free(base: str) -> str:
+    existing = _numbered(base)
+    return f"{base}{max(existing) + 1}" if existing else base
+
+
+def _numbered(base: str) -> dict[int, str]:
+    """Returns the existing folders among `base`, `base2`, ... by their number."""
+    parent, name = base.rsplit("/", 1) if fs.is_remote(base) else os.path.split(base)
+    pattern = re.compile(re.escape(name) + r"([2-9]|[1-9]\d+)?")
+    matches = filter(None, map(pattern.fullmatch, fs.names_in(parent or ".")))
+    found = {int(match[1] or 1): base + (match[1] or "") for match in matches}
+    return {1: base, **found} if fs.exists(base) else found

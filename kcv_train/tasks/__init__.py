@@ -1,1 +1,0 @@
-"""Tasks beyond classification: the user's model, named losses and datasets on our runner."""

@@ -1,0 +1,45 @@
+"""All that the training step knows of what it trains: a forward function, a loss and metrics."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+
+from kcv_train.training.engine.pure import Tensor
+
+#: (inputs, training) -> (outputs, the layers' own losses).
+Forward = Callable[[Any, bool], tuple[Any, list[Tensor]]]
+
+
+class ExampleOutputs(NamedTuple):
+    """What metrics need to know of each example. `mask` is 0 for padding and unreadable images."""
+
+    details: dict[str, Tensor]
+    losses: Tensor
+    mask: Tensor
+
+
+class Objective(abc.ABC):
+    """All that the step knows of a task."""
+
+    metrics: list[keras.metrics.Metric]
+
+    @abc.abstractmethod
+    def forward_function(self, network: keras.Model) -> Forward:
+        """Returns the function that gives what `score` needs of the network."""
+
+    @abc.abstractmethod
+    def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns each example's loss, and the `details` of its row."""
+
+    @abc.abstractmethod
+    def measure(self, rows: ExampleOutputs) -> dict[str, Tensor]:
+        """Adds a batch to the running metrics and returns them."""
+
+    def results(self) -> dict[str, Tensor]:
+        results = {}
+        for metric in self.metrics:
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        return results

@@ -1,0 +1,296 @@
+"""A classifier's part of each stage of a run."""
+
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from kcv_train.augment.draws import Deferred
+from kcv_train.config import NO_AUGMENTATION, Config
+from kcv_train.data.check.checker import quick_check
+from kcv_train.data.pipeline.batches import Pipeline
+from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.splits.opening import identity, open_splits
+from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
+from kcv_train.inference import temperature_scaling
+from kcv_train.models import creation, model_settings
+from kcv_train.reporting import report_data
+from kcv_train.runs import file_names, model_file
+from kcv_train.runs.history import Row
+from kcv_train.runs.record import ResolvedSettings, Results
+from kcv_train.runtime import backend
+from kcv_train.runtime.devices import Devices
+from kcv_train.runtime.hosts import Hosts
+from kcv_train.training import learning_rate, plan, progressive
+from kcv_train.training.callbacks.callback_list import require_callbacks
+from kcv_train.training.callbacks.progress import scores
+from kcv_train.training.engine.assembly import build_trainer
+from kcv_train.training.engine.step import Step
+from kcv_train.training.engine.trainer import Trainer
+from kcv_train.training.fitting import Fitting
+from kcv_train.training.job import Job
+from kcv_train.training.plan import TrainingPlan
+from kcv_train.training.request import UserCode
+from kcv_train.training.result import Run
+from kcv_train.training.tools import auto_batch
+from kcv_train.training.tools.dry_run import DryRun
+from kcv_train.training.tools.linear_probe import LinearProbe
+from kcv_train.training.workloads.classification.best_model import BestModel
+from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
+from kcv_train.training.workloads.classification.validation import Validation
+from kcv_train.training.workloads.workload import Workload
+from kcv_train.utils import fs, log
+from kcv_train.utils.text import plural
+
+_BATCH_NORM_IMAGES = 256
+_STALE_FRACTION = 0.01
+
+
+class ClassifierWorkload(Workload):
+    def __init__(self, code: UserCode, config: Config, hosts: Hosts, devices: Devices) -> None:
+        require_callbacks(code.callbacks, not learning_rate.on_plateau(config))
+        self._code, self._hosts, self._devices = code, hosts, devices
+        self.config = config = model_settings.resolve(config, code.model)
+        self.splits = splits = open_splits(config)
+        self._findings = quick_check(splits)
+        self._named = {"train": splits.train, "validation": splits.validation}
+        self.damage = {
+            k: Damage(split, config.max_damaged_fraction) for k, split in self._named.items()
+        }
+        self.streams = any(isinstance(split.store, StreamStore) for split in self._named.values())
+        self.resolved = plan.resolve(config, devices.plan.replicas, len(splits.train))
+        with devices.in_effect():
+            keras.utils.set_random_seed(config.seed)
+            with devices.strategy.scope(), backend.quick_initializers():
+                names, multi_label = splits.train.class_names, splits.train.multi_label
+                self.network = creation.create(config, names, multi_label, code.model)
+            self.objective = self._objective(code)
+        self._best: BestModel | None = None
+
+    def _objective(self, code: UserCode) -> ClassificationObjective:
+        config, train = self.config, self.splits.train
+        return ClassificationObjective(
+            len(train.class_names),
+            train.multi_label,
+            config.label_smoothing,
+            code.loss,
+            code.metrics,
+            binary=config.binary_cross_entropy,
+            features=config.probe,
+            training_sizes=[stage.size for stage in plan.Phases.of(config).sizes],
+        )
+
+    def pipeline(
+        self, split: Split, config: Config, batch_size: int, damage: Damage | None = None
+    ) -> Pipeline:
+        """Returns this host's part of a split."""
+        hosts = self._hosts
+        return Pipeline(
+            split, config, batch_size, host=hosts.index, hosts=hosts.count, damage=damage
+        )
+
+    def describe(self) -> dict[str, Any]:
+        train = self.splits.train
+        return {
+            "class_names": train.class_names,
+            "multi_label": train.multi_label,
+            "data": {name: identity(split) for name, split in self._named.items()},
+            "random_access": isinstance(train.store, IndexedStore),
+        }
+
+    def size_batch(self) -> ResolvedSettings:
+        config, train = self.config, self.splits.train
+        if not config.auto_batch_size:
+            return self.resolved
+        planned, objective = plan.make(config, self.resolved), self._objective(UserCode())
+        trial = build_trainer(config, self.network, objective, self._devices, planned)
+        batch = auto_batch.find(config, trial, self._hosts, len(train), len(train.class_names))
+        del trial
+        gc.collect()
+        found = config.replace(global_batch_size=batch, auto_batch_size=False)
+        return plan.resolve(found, self._devices.plan.replicas, len(train))
+
+    def announce(self, job: Job) -> None:
+        config, planned = self.config, job.plan
+        log.info(
+            f"Training {config.model_name} ({self.network.count_params():,} parameters) in "
+            f"{job.folder.dir}: up to {plural(config.epochs, 'epoch')} of "
+            f"{planned.steps_per_epoch} steps, batch {planned.global_batch_size}, "
+            f"peak learning rate {planned.learning_rate:g}."
+        )
+        if job.checkpoint and (epochs := job.checkpoint.record.length) != config.epochs:
+            effect = (
+                "The learning rate goes on from where it was."
+                if learning_rate.on_plateau(config)
+                else "The warm-up and the decay are laid out anew over that length, so the "
+                "learning rate jumps to the new curve's value at this step."
+            )
+            log.info(
+                f"The run was set to {epochs} epochs and is now set to {config.epochs}. {effect}"
+            )
+        if job.state.step and isinstance(self.splits.train.store, StreamStore):
+            log.warn("This data cannot seek: all else is restored, but its order is not exact.")
+
+    def fit(self, fitting: Fitting) -> None:
+        job, trainer, scope = fitting.job, fitting.trainer, fitting.job.plan.scope
+        train, validation = (
+            self._training_pipeline(job.plan),
+            self._evaluation_pipeline(job, "validation"),
+        )
+        on_host = functools.cache(lambda step: train.training(step, self._code.augment))
+        first: list[keras.callbacks.Callback] = [fitting.timer]
+        start = job.state.step
+        if scope.runs_probe:
+            first.append(LinearProbe(fitting, self.splits.train, self.damage["train"]))
+            start = max(start, job.plan.steps_per_epoch)
+        self._store_augmented_images(job, lambda: on_host(start))
+        listener = Validation(trainer, self.splits.validation, job.hosts.count)
+        self._best = BestModel(job, trainer, listener) if job.hosts.is_chief else None
+        norm_batches = batch_norm_batches(self.config, trainer.step, job.plan)
+        taken = min(norm_batches, scope.most_batch_norm_batches)
+        fitting.fit(
+            self._training_batches(job, train, start, on_host),
+            first=[*first, listener],
+            stateful=[
+                *learning_rate.callbacks(self.config, job.plan.phases),
+                *self._code.callbacks,
+            ],
+            files=self._best,
+            last=[DryRun(fitting, norm_batches + validation.evaluation_steps)]
+            if scope.is_dry_run
+            else [],
+            batch_norm_batches=on_host(0).take(taken) if taken else None,
+            validation_data=validation.evaluation(),
+            validation_steps=min(validation.evaluation_steps, scope.most_validation_batches),
+        )
+
+    def _training_pipeline(self, planned: TrainingPlan) -> Pipeline:
+        if planned.phases.gradient_epochs:
+            config = self.config.replace(image_size=planned.phases.full_size)
+        else:  # Only the report looks at these images.
+            config = self.config.replace(**NO_AUGMENTATION, cache="none")
+        return self.pipeline(
+            self.splits.train, config, planned.global_batch_size, self.damage["train"]
+        )
+
+    def _evaluation_pipeline(self, job: Job, name: str) -> Pipeline:
+        split = getattr(self.splits, name)
+        return self.pipeline(split, self.config, job.plan.global_batch_size, self.damage.get(name))
+
+    def _training_batches(
+        self, job: Job, train: Pipeline, start: int, on_host: Callable[[int], tf.data.Dataset]
+    ) -> tf.data.Dataset:
+        """`on_host` gives the full-sized, fully augmented batches from a step on."""
+        deferred, stages = job.devices.plan.augment_on == "device", job.plan.scope.sizes
+        if len(stages) > 1:
+            sizes = (f"{h}x{w} from epoch {first + 1}" for (h, w), first in stages)
+            log.info(f"Training images are {', '.join(sizes)}.")
+
+        def batches(size: progressive.Size, first: int) -> tf.data.Dataset:
+            if size == stages[-1].size and not deferred:
+                return on_host(first)
+            return train.shrunk(size).training(first, self._code.augment, deferred)
+
+        joined = progressive.joined(stages, job.plan.steps_per_epoch, start, batches)
+        if isinstance(joined.element_spec[0], Deferred):
+            log.info("Augmentation runs on the device; --augment_on host keeps it on the CPU.")
+        return joined
+
+    def _store_augmented_images(self, job: Job, batches: Callable[[], tf.data.Dataset]) -> None:
+        stored = job.state.step and job.folder.has(file_names.AUGMENTED)
+        if job.config.report and job.hosts.is_chief and not stored:
+            images, labels, _ = next(batches().as_numpy_iterator())
+            report_data.at_start(job.folder, images, labels, self.splits, self._findings)
+
+    def finish(self, job: Job, trainer: Trainer) -> Results:
+        """Scores the best model on any test split, and fits its temperature."""
+        listener = Validation(trainer, self.splits.validation, job.hosts.count)
+        keeper = self._best or (BestModel(job, trainer, listener) if job.hosts.is_chief else None)
+        test_split = None if job.plan.scope.is_dry_run else self.splits.test
+        test, damaged = None, [name for each in self.damage.values() for name in each.names]
+        with job.devices.in_effect():
+            best = job.hosts.bytes_from_chief(lambda: keeper.read() if keeper else b"")
+            self.predictions = keeper.predictions if keeper else None
+            unscored = job.hosts.from_chief(lambda: self.predictions is None)
+            if unscored or test_split:
+                with trainer.averaged():  # `evaluate` uses the averages, if there are any.
+                    model_file.load_weights(trainer.network, best)
+            if unscored:
+                _evaluate(trainer, self._evaluation_pipeline(job, "validation"), listener)
+                self.predictions = listener.latest()
+            if test_split:
+                pipeline = self._evaluation_pipeline(job, "test")
+                test = _evaluate(
+                    trainer, pipeline, Validation(trainer, test_split, job.hosts.count)
+                )
+                damaged += pipeline.damage.names
+        damaged = sorted({name for names in job.hosts.gather(damaged) for name in names})
+        if damaged:
+            log.warn(f"{len(damaged)} unreadable images were skipped; results.json names them.")
+        if not job.hosts.is_chief:
+            return {}
+        return {**self._calibrate(job, best), "test": test, "damaged": damaged}
+
+    def _calibrate(self, job: Job, best: bytes) -> Results:
+        metadata, predictions = model_file.metadata_of(best), self.predictions
+        assert metadata and predictions
+        temperature, why = temperature_scaling.fit_temperature(predictions)
+        best = model_file.with_json(
+            best, file_names.METADATA, metadata | {"temperature": temperature}
+        )
+        fs.write(job.folder.path(file_names.BEST_MODEL), best)
+        if job.config.report:
+            report_data.at_end(job.folder, self.splits.validation, predictions, temperature, why)
+        return {"best": metadata["metrics"], "temperature": temperature, "temperature_note": why}
+
+    def final_model(self, job: Job) -> Callable[[], keras.Model]:
+        data = job.read(file_names.BEST_MODEL)
+
+        def load() -> keras.Model:
+            with backend.quick_initializers():
+                return model_file.load(data)
+
+        return load
+
+    def summarize(self, job: Job, run: Run) -> None:
+        if job.plan.scope.is_dry_run:
+            return
+        folder, best = job.folder, run.results["best"]
+        if not fs.exists(folder.weights):  # Its path may be a new one.
+            fs.write(folder.weights, model_file.weights_bytes(run.model, folder.weights))
+        validation = {name: value for name, value in best.items() if name.startswith("val_")}
+        log.result(f"Best epoch: {best['epoch']}  {scores(validation)}")
+        if run.results["test"]:
+            log.result(f"Test split: {scores(run.results['test'])}")
+        log.result(f"Model: {folder.path(file_names.BEST_MODEL)}\nWeights: {folder.weights}")
+        if folder.has(file_names.REPORT):
+            log.result(f"Report: {folder.path(file_names.REPORT)}")
+
+
+def _evaluate(trainer: Trainer, pipeline: Pipeline, listener: Validation) -> Row:
+    batches, steps = pipeline.evaluation(), pipeline.evaluation_steps
+    logs = trainer.evaluate(batches, steps=steps, callbacks=[listener], verbose=0, return_dict=True)
+    pipeline.damage.check()
+    return {**logs, **listener.exact()}
+
+
+def batch_norm_batches(config: Config, step: Step, planned: TrainingPlan) -> int:
+    """Returns how many batches to take BatchNorm statistics from before a validation.
+
+    By default none, unless epochs are so short that the moving averages lag behind the weights:
+    when earlier epochs still make up over 1% of them.
+    """
+    momentum = step.largest_momentum(config.epochs)
+    if momentum is None:
+        return 0
+    if config.batch_norm_batches is not None:
+        return config.batch_norm_batches
+    if momentum**planned.steps_per_epoch <= _STALE_FRACTION:
+        return 0
+    batches = max(
+        -(-_BATCH_NORM_IMAGES // planned.global_batch_size), planned.steps_per_epoch // 50
+    )
+    return min(batches, planned.steps_per_epoch)

@@ -1,0 +1,66 @@
+"""What the runner needs of whatever it trains."""
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+
+from kcv_train.config import Config
+from kcv_train.data.pipeline.damage import Damage
+from kcv_train.inference.outputs import Predictions
+from kcv_train.runs.record import ResolvedSettings, Results
+from kcv_train.training.engine.objective import Objective
+from kcv_train.training.engine.trainer import Trainer
+from kcv_train.training.fitting import Fitting
+from kcv_train.training.job import Job
+from kcv_train.training.result import Run
+
+
+class Workload(abc.ABC):
+    """Data and a model, opened and checked. Its methods are called in this order, on every host.
+
+    Attributes:
+        config: The settings, with those that the model decides filled in.
+        damage: The unreadable records of each split, by its name.
+        streams: Whether any data is the user's own `tf.data.Dataset`, whose errors are theirs.
+        learning_rate: A number or a schedule to replace the one that the settings describe.
+        predictions: The final model's, on the validation split, once `finish` has them.
+    """
+
+    config: Config
+    network: keras.Model
+    objective: Objective
+    resolved: ResolvedSettings
+    damage: Mapping[str, Damage]
+    streams: bool
+    learning_rate: Any = None
+    predictions: Predictions | None = None
+
+    @abc.abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Returns its fields of `RunRecord`."""
+
+    def size_batch(self) -> ResolvedSettings:
+        """Returns `resolved` for a new run, whose batch size may have to be searched for."""
+        return self.resolved
+
+    @abc.abstractmethod
+    def announce(self, job: Job) -> None:
+        """Says what is about to train."""
+
+    @abc.abstractmethod
+    def fit(self, fitting: Fitting) -> None:
+        """Calls `fitting.fit`. Not called if a checkpoint has every step already."""
+
+    @abc.abstractmethod
+    def finish(self, job: Job, trainer: Trainer) -> Results:
+        """Makes the final model's files, on the chief, and returns the run's results."""
+
+    @abc.abstractmethod
+    def final_model(self, job: Job) -> Callable[[], keras.Model]:
+        """Returns what gives a finished run's model."""
+
+    @abc.abstractmethod
+    def summarize(self, job: Job, run: Run) -> None:
+        """Logs a finished run's scores and files, on the chief."""
