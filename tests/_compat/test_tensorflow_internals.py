@@ -47,6 +47,7 @@ def test_tfds_looks_at_no_bucket_inside_the_block(tmp_path, monkeypatch):
 
     (tmp_path / "file").touch()
     monkeypatch.setattr(gcs_utils, "gcs_path", lambda *parts: tmp_path)
+    monkeypatch.setattr(gcs_utils, "_is_gcs_disabled", False)  # Fails if the name is gone.
     with internals.tfds_without_gcs():
         assert gcs_utils.gcs_listdir("dataset_info") is None
     assert gcs_utils.gcs_listdir("other") == ["other/file"]

@@ -176,7 +176,7 @@ def test_a_bad_option_is_named_and_writes_nothing(config, out, options):
 
 def test_an_output_that_cannot_be_a_folder_is_a_usage_error(source, config):
     for path in ("train/ant/0.jpg", "train/ant/0.jpg/inside"):
-        with pytest.raises(UsageError, match="Choose another `output`|as --output"):
+        with pytest.raises(UsageError, match=r"Choose another `output`|as --output"):
             pack(config, str(source / path))
 
 
