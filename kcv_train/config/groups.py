@@ -9,15 +9,15 @@ from kcv_train.config.parsers import Kind
 
 class Group(enum.Enum):
     DATA = "The training data"
-    SPLITS = "Which images train, and which validate"
+    SPLITS = "Training and validation splits"
     READING = "How a dataset is read"
     PIPELINE = "The input pipeline"
     SAMPLING = "The order of training images"
-    PREPROCESSING = "How an image becomes the model's input"
+    PREPROCESSING = "Preprocessing"
     TRAINING_INPUT = "The size of training images, and where they are augmented"
     AUGMENTATION = "Augmentation"
     MODEL = "The model"
-    LAYERS = "How the model's layers train"
+    LAYERS = "Freezing, dropout and per-layer settings"
     LOSS = "The loss"
     LENGTH = "Epochs and batches"
     SCHEDULE = "The learning rate"
@@ -32,7 +32,7 @@ class Group(enum.Enum):
         """Declares a field of `Config` in this group.
 
         Args:
-            free: It may be changed when a run is resumed.
+            free: Whether the setting may be changed when a run is resumed.
             off: For a setting that turns an augmentation on, the value that turns it off.
         """
         metadata = {"group": self, "kind": kind, "help": help, "free": free}

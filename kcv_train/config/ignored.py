@@ -7,7 +7,7 @@ from kcv_train.config.settings import Config, names_in
 from kcv_train.utils import log
 
 _WARM_UP = ("warmup_steps_percentage", "warmup_epochs", "warmup_learning_rate")
-_STRENGTH = ("randaugment_magnitude", "randaugment_rate")
+_MAGNITUDE = ("randaugment_magnitude", "randaugment_rate")
 _SCHEDULES_THAT_USE = {
     "warmup_hold_steps_percentage": ("CosineDecayWithWarmup",),
     "final_rate_fraction": ("CosineDecayWithWarmup", "Polynomial"),
@@ -60,13 +60,13 @@ def _rules(config: Config, given: Collection[str]) -> Iterator[tuple[Sequence[st
     if config.crop_style == "none":
         yield ["crop_area", "crop_aspect", "antialias"], "`crop_style` is none"
     if config.augment_policy == "trivial":
-        yield _STRENGTH, "TrivialAugment draws its own"
+        yield _MAGNITUDE, "TrivialAugment samples its own magnitude"
     if not config.randaugment_rounds:
-        yield ["augment_policy", *_STRENGTH], "`randaugment_rounds` is 0"
+        yield ["augment_policy", *_MAGNITUDE], "`randaugment_rounds` is 0"
     if "loss" in given:
-        yield ["label_smoothing", "binary_cross_entropy"], "your own loss replaces ours"
+        yield ["label_smoothing", "binary_cross_entropy"], "your own loss replaces the built-in one"
     if "augment" in given:
-        policy = ["augment_policy", "randaugment_rounds", *_STRENGTH]
+        policy = ["augment_policy", "randaugment_rounds", *_MAGNITUDE]
         yield policy, "your own augmentation replaces RandAugment"
     if config.probe and config.epochs == 1:
         names = [*names_in(*_GRADIENT_GROUPS), "augment", "loss"]

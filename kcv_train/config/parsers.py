@@ -1,7 +1,7 @@
-"""Kinds of setting: each turns flag text or a Python value into one checked, canonical value.
+"""Parsers of settings: each turns flag text or a Python value into one checked, canonical value.
 
-A kind is a function that raises `ValueError` with what the setting "must be". Every kind accepts
-its own output, and that output after a trip through JSON.
+A parser (`Kind`) raises `ValueError` with what the setting "must be". Every parser accepts its own
+output, also after a round trip through JSON.
 """
 
 import ast
@@ -51,7 +51,7 @@ def integer(least: int, most: float = math.inf) -> Kind:
 def number(
     least: float = 0.0, most: float = math.inf, *, above: bool = False, below: bool = False
 ) -> Kind:
-    """A finite number from `least` to `most`; `above` and `below` leave out those ends."""
+    """A finite number from `least` to `most`; `above` and `below` exclude the ends."""
 
     def parse(value: Any) -> float:
         try:
@@ -143,7 +143,7 @@ def rising(value: Any) -> tuple[int, ...]:
     except ValueError:
         items = [0, 0]
     if items != sorted(set(items)):
-        raise ValueError("rising whole numbers, separated by commas, such as 30,60")
+        raise ValueError("increasing whole numbers, separated by commas, such as 30,60")
     return tuple(items)
 
 

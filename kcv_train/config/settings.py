@@ -45,7 +45,9 @@ class Config:
         None, parsers.text, "Split to train on, for data with no training split."
     )
     validation_fraction: float = Group.SPLITS.setting(
-        0.1, number(0, 1, above=True, below=True), "Share held out when no split validates."
+        0.1,
+        number(0, 1, above=True, below=True),
+        "Fraction held out if there is no validation split.",
     )
 
     data_format: str | None = Group.READING.setting(
@@ -58,21 +60,23 @@ class Config:
         None, parsers.names, "Names of numbered classes, in order; needed for a tf.data.Dataset."
     )
     max_damaged_fraction: float = Group.READING.setting(
-        0.05, _FRACTION, "Share of a split that may be unreadable before it is an error.", free=True
+        0.05, _FRACTION, "Largest fraction of a split that may be unreadable.", free=True
     )
 
     cache: str = Group.PIPELINE.setting(
-        "none", Choice("none", "ram", "disk"), "Decode each picture once, and keep it here."
+        "none",
+        Choice("none", "ram", "disk"),
+        "Decode each image once and cache it in RAM or on disk.",
     )
     data_threads: int | None = Group.PIPELINE.setting(
         None, integer(1), "Threads of the input pipeline; one per core if not given.", free=True
     )
 
     balanced_sampling: bool = Group.SAMPLING.setting(
-        False, boolean, "Draw every class equally often."
+        False, boolean, "Sample every class equally often."
     )
     shuffle_buffer_mb: int = Group.SAMPLING.setting(
-        512, integer(1), "Bound on the encoded bytes held for shuffling, in megabytes."
+        512, integer(1), "Size of the shuffle buffer of encoded images, in megabytes."
     )
 
     image_size: tuple[int, int] = Group.PREPROCESSING.setting(
@@ -81,18 +85,18 @@ class Config:
     resize_mode: str | None = Group.PREPROCESSING.setting(
         None,
         Choice("crop", "squash", "letterbox"),
-        "How a picture is fitted to the input size; as the pretrained weights ask, or else crop.",
+        "How an image is resized to the input size. Default: as the pretrained weights, or crop.",
     )
     eval_crop: float | None = Group.PREPROCESSING.setting(
         None,
         _POSITIVE_FRACTION,
-        "Share of each side that evaluation's centre crop keeps: 0.875 resizes to 256 for 224. "
-        "As the pretrained weights ask, or else 1.",
+        "Fraction of each side that evaluation's centre crop keeps: 0.875 resizes to 256 for 224. "
+        "Default: as the pretrained weights, or 1.",
     )
     eval_interpolation: str | None = Group.PREPROCESSING.setting(
         None,
         Choice("bicubic", "bilinear"),
-        "Evaluation's antialiased resize; as the pretrained weights ask, or else bicubic.",
+        "Evaluation's antialiased resize. Default: as the pretrained weights, or bicubic.",
     )
 
     train_image_size: tuple[int, int] | None = Group.TRAINING_INPUT.setting(
@@ -106,8 +110,8 @@ class Config:
     progressive_epochs: tuple[int, ...] = Group.TRAINING_INPUT.setting(
         (),
         parsers.rising,
-        "The last epoch of each of --progressive_sizes. If not given, they and the full size get "
-        "equal shares of the epochs.",
+        "The last epoch of each of --progressive_sizes. If not given, the epochs are divided "
+        "equally between those sizes and the full size.",
     )
     augment_on: str | None = Group.TRAINING_INPUT.setting(
         None,
@@ -120,18 +124,18 @@ class Config:
     crop_style: str = Group.AUGMENTATION.setting(
         "keras_cv",
         Choice("keras_cv", "torchvision", "none"),
-        "Whose random resized crop to train with; none frames pictures as evaluation does.",
+        "Which random resized crop to train with; none resizes and crops as evaluation does.",
         off="none",
     )
     crop_area: tuple[float, float] = Group.AUGMENTATION.setting(
         (0.8, 1.0),
         interval(_POSITIVE_FRACTION),
-        "Range of the training crop's share of the picture.",
+        "Range of the fraction of the image's area that a training crop keeps.",
     )
     crop_aspect: tuple[float, float] = Group.AUGMENTATION.setting(
         (3 / 4, 4 / 3),
         interval(_POSITIVE),
-        "Range of the crop's aspect; under keras_cv, relative to the picture's.",
+        "Range of the crop's aspect ratio; under keras_cv, relative to the image's.",
     )
     antialias: bool | None = Group.AUGMENTATION.setting(
         None,
@@ -140,22 +144,22 @@ class Config:
         "On under --crop_style torchvision.",
     )
     horizontal_flip: bool = Group.AUGMENTATION.setting(
-        True, boolean, "Mirror half of the training images.", off=False
+        True, boolean, "Flip half of the training images horizontally.", off=False
     )
     vertical_flip: bool = Group.AUGMENTATION.setting(
-        False, boolean, "Turn half of the training images upside down.", off=False
+        False, boolean, "Flip half of the training images vertically.", off=False
     )
     rot90: bool = Group.AUGMENTATION.setting(
-        False, boolean, "Turn training images by 0 to 3 quarter turns.", off=False
+        False, boolean, "Rotate training images by a random multiple of 90 degrees.", off=False
     )
     color_jitter: float = Group.AUGMENTATION.setting(
-        0.0, _FRACTION, "Brightness, contrast and saturation each vary by up to this share.", off=0
+        0.0, _FRACTION, "Brightness, contrast and saturation vary by up to this fraction.", off=0
     )
     hue_jitter: float = Group.AUGMENTATION.setting(
-        0.0, number(0, 0.5), "Hue varies by up to this share of a turn.", off=0
+        0.0, number(0, 0.5), "Hue varies by up to this fraction of the colour wheel.", off=0
     )
     pca_lighting: float = Group.AUGMENTATION.setting(
-        0.0, _FRACTION, "Deviation of PCA lighting noise; 0 is off.", off=0
+        0.0, _FRACTION, "Standard deviation of PCA lighting noise; 0 is off.", off=0
     )
     augment_policy: str = Group.AUGMENTATION.setting(
         "keras_cv",
@@ -166,15 +170,15 @@ class Config:
         3, integer(0, 10), "RandAugment ops per image; 0 is off.", off=0
     )
     randaugment_magnitude: float = Group.AUGMENTATION.setting(
-        0.3, _FRACTION, "RandAugment's strength."
+        0.3, _FRACTION, "RandAugment's magnitude, from 0 to 1."
     )
     randaugment_rate: float | None = Group.AUGMENTATION.setting(
         None,
         _POSITIVE_FRACTION,
-        "Chance that a round applies its op: 10/11 for keras_cv, 0.5 for timm.",
+        "Probability that a round applies its op: 10/11 for keras_cv, 0.5 for timm.",
     )
     random_erasing: float = Group.AUGMENTATION.setting(
-        0.0, _FRACTION, "Chance that an image has a box erased.", off=0
+        0.0, _FRACTION, "Probability that an image has a box erased.", off=0
     )
     cutmix_alpha: float = Group.AUGMENTATION.setting(
         1.0, number(), "CutMix's Beta parameter; 0 is off.", off=0
@@ -187,7 +191,7 @@ class Config:
     )
 
     model_name: str | None = Group.MODEL.setting(
-        None, parsers.text, "A name from `kcv-train models`; --pretrained may stand in for it."
+        None, parsers.text, "A name from `kcv-train models`; --pretrained can replace it."
     )
     model_kwargs: dict[str, Any] = Group.MODEL.setting(
         {}, parsers.keywords, "Arguments for the model, as a Python or JSON literal."
@@ -212,15 +216,17 @@ class Config:
         None, _BELOW_ONE, "Dropout in the head; the model's own if not given."
     )
     freeze: float = Group.LAYERS.setting(
-        0.0, _FRACTION, "Share of the backbone's blocks, from the input on, that is frozen."
+        0.0, _FRACTION, "Fraction of the backbone's blocks to freeze, starting at the input."
     )
     unfreeze_epochs: tuple[int, ...] = Group.LAYERS.setting(
-        (), parsers.rising, "After each of these epochs, an equal part of the frozen blocks thaws."
+        (),
+        parsers.rising,
+        "After each of these epochs, unfreeze an equal part of the frozen blocks.",
     )
     layer_decay: float = Group.LAYERS.setting(
         1.0,
         _POSITIVE_FRACTION,
-        "Each block's rate is this share of the next one's, from the head down.",
+        "Each block's learning rate is this fraction of the next block's, from the head down.",
     )
     batch_norm_batches: int | None = Group.LAYERS.setting(
         None,
@@ -233,14 +239,14 @@ class Config:
         False, boolean, "Weight the loss by inverse class frequency."
     )
     binary_cross_entropy: bool = Group.LOSS.setting(
-        False, boolean, "Score each class on its own, even when an image has one label."
+        False, boolean, "Use a sigmoid loss per class, even for single-label data."
     )
     label_smoothing: float = Group.LOSS.setting(
-        0.1, _BELOW_ONE, "Share of each label spread over all classes."
+        0.1, _BELOW_ONE, "Fraction of each label spread over all classes."
     )
 
     epochs: int = Group.LENGTH.setting(
-        30, integer(1), "Most passes over the training data.", free=True
+        30, integer(1), "Maximum number of passes over the training data.", free=True
     )
     batch_size: int = Group.LENGTH.setting(
         32, integer(1), "Images per step on each device, or auto for the largest that fits."
@@ -258,13 +264,15 @@ class Config:
     )
 
     initial_learning_rate: float = Group.SCHEDULE.setting(
-        0.005, _POSITIVE, "Peak rate for one device's batch; multiplied by the number of replicas."
+        0.005,
+        _POSITIVE,
+        "Peak learning rate for one device's batch; multiplied by the number of replicas.",
     )
     scale_learning_rate: bool = Group.SCHEDULE.setting(
-        True, boolean, "Scale the rate with the global batch; if not, it is used as given."
+        True, boolean, "Scale the learning rate with the global batch size, or use it as given."
     )
     learning_rate_schedule: str = Group.SCHEDULE.setting(
-        "CosineDecayWithWarmup", Choice(*SCHEDULES), "How the rate changes."
+        "CosineDecayWithWarmup", Choice(*SCHEDULES), "How the learning rate changes."
     )
     warmup_steps_percentage: float = Group.SCHEDULE.setting(
         0.1, _FRACTION, "Fraction of all steps spent warming up; not under ReduceOnPlateau."
@@ -273,45 +281,51 @@ class Config:
         None, number(), "Epochs spent warming up; replaces --warmup_steps_percentage."
     )
     warmup_learning_rate: float = Group.SCHEDULE.setting(
-        0.0, number(), "Rate at which the warm-up starts."
+        0.0, number(), "Learning rate at which the warm-up starts."
     )
     warmup_hold_steps_percentage: float = Group.SCHEDULE.setting(
         0.1, _FRACTION, "Fraction of all steps then held at the peak (CosineDecayWithWarmup)."
     )
     final_rate_fraction: float = Group.SCHEDULE.setting(
-        0.0, _BELOW_ONE, "Share of the peak rate at which the cosine or the polynomial ends."
+        0.0,
+        _BELOW_ONE,
+        "Fraction of the peak learning rate at which cosine or polynomial decay ends.",
     )
     polynomial_power: float = Group.SCHEDULE.setting(
         2.0, _POSITIVE, "Power of Polynomial; 1 falls linearly."
     )
     step_epochs: tuple[int, ...] = Group.SCHEDULE.setting(
-        (30, 60), parsers.rising, "Epochs after which Step multiplies the rate by --step_factor."
+        (30, 60),
+        parsers.rising,
+        "Epochs after which Step multiplies the learning rate by --step_factor.",
     )
     step_factor: float = Group.SCHEDULE.setting(
-        0.1, _POSITIVE_FRACTION, "What Step multiplies the rate by."
+        0.1, _POSITIVE_FRACTION, "What Step multiplies the learning rate by."
     )
 
     gradient_accumulation_steps: int = Group.OPTIMIZER.setting(
         1, integer(1), "Steps whose gradients are averaged into one update."
     )
     optimizer: str = Group.OPTIMIZER.setting(
-        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb"), "The update rule."
+        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb"), "The optimizer."
     )
     momentum: float = Group.OPTIMIZER.setting(
         0.9, _BELOW_ONE, "Momentum of SGD and RMSprop; beta 1 of Adam, AdamW and LAMB."
     )
-    nesterov: bool = Group.OPTIMIZER.setting(False, boolean, "Give SGD Nesterov's momentum.")
+    nesterov: bool = Group.OPTIMIZER.setting(False, boolean, "Use Nesterov momentum with SGD.")
     weight_decay: float = Group.OPTIMIZER.setting(
         0.0, number(), "Strength of weight decay; 0 is off."
     )
     weight_decay_mode: str | None = Group.OPTIMIZER.setting(
         None,
         Choice("coupled", "decoupled"),
-        "Add the decay to the gradient, as PyTorch and MXNet do, or apply it beside the update. "
+        "Add the decay to the gradient, as PyTorch and MXNet do, or apply it to the weights. "
         "Decoupled for AdamW and LAMB, else coupled.",
     )
     decay_norms_and_biases: bool = Group.OPTIMIZER.setting(
-        False, boolean, "Also decay norms, biases, tokens and positions, not kernels alone."
+        False,
+        boolean,
+        "Also decay normalisation weights, biases, class tokens and position embeddings.",
     )
     clip_norm: float | None = Group.OPTIMIZER.setting(
         None, number(), "Limit on the global gradient norm; 0 is off. 10 under ReduceOnPlateau."
@@ -329,7 +343,7 @@ class Config:
     strategy: str | None = Group.HARDWARE.setting(
         None,
         Choice("single", "mirrored", "tpu", "data_parallel"),
-        "How devices share a step; chosen from the hardware if not given.",
+        "Distribution strategy; chosen from the hardware if not given.",
         free=True,
     )
     use_xla: bool | None = Group.HARDWARE.setting(
@@ -348,7 +362,7 @@ class Config:
         False, boolean, "Take BatchNorm statistics over all replicas under Mirrored.", free=True
     )
     virtual_devices: int | None = Group.HARDWARE.setting(
-        None, integer(1, 64), "Split the CPU into so many devices, to try a strategy.", free=True
+        None, integer(1, 64), "Split the CPU into this many devices, to try a strategy.", free=True
     )
     coordinator_address: str | None = Group.HARDWARE.setting(
         None, parsers.text, "HOST:PORT of the first host, to train on several.", free=True
@@ -376,25 +390,25 @@ class Config:
         None, parsers.path, "Folder for TensorBoard; tensorboard/ in the run folder.", free=True
     )
     histograms: bool = Group.RUN.setting(
-        False, boolean, "Give TensorBoard histograms of the weights each epoch.", free=True
+        False, boolean, "Write weight histograms to TensorBoard each epoch.", free=True
     )
     log_every_steps: int = Group.RUN.setting(
-        0, integer(0), "Print a line of progress every so many steps; 0 goes by time.", free=True
+        0, integer(0), "Print a line of progress every N steps; 0 goes by time.", free=True
     )
     report: bool = Group.RUN.setting(
         True, boolean, "Write augmented.png at the start and report.html at the end.", free=True
     )
     checkpoint_every_steps: int = Group.RUN.setting(
-        0, integer(0), "Also save every so many steps; 0 is off.", free=True
+        0, integer(0), "Also save every N steps; 0 is off.", free=True
     )
     checkpoint_every_minutes: float = Group.RUN.setting(
-        10.0, number(), "Also save after so many minutes without a save; 0 is off.", free=True
+        10.0, number(), "Also save after N minutes without a save; 0 is off.", free=True
     )
     keep_checkpoints: int = Group.RUN.setting(
         3, integer(2), "Newest checkpoints to keep.", free=True
     )
     keep_every_hours: float = Group.RUN.setting(
-        0.0, number(), "Also keep a checkpoint per so many hours of training; 0 is off.", free=True
+        0.0, number(), "Also keep a checkpoint per N hours of training; 0 is off.", free=True
     )
     keep_every_epochs: int = Group.RUN.setting(
         0, integer(0), "Also keep the checkpoint of every Nth epoch; 0 is off.", free=True
@@ -432,7 +446,9 @@ class Config:
                 f"`rot90` needs a square `image_size`, not {height}x{width}. Use --vertical_flip."
             )
         if self.unfreeze_epochs and not self.freeze:
-            raise UsageError("`unfreeze_epochs` thaws what `freeze` froze. Give --freeze too.")
+            raise UsageError(
+                "`unfreeze_epochs` unfreezes the blocks that `freeze` froze. Give --freeze too."
+            )
         if self.probe and self.dense_layers:
             raise UsageError(
                 "The probe fits the classifier alone, so it cannot train `dense_layers`. "
@@ -493,9 +509,9 @@ def parse(name: str, value: Any, spelling: str | None = None) -> Any:
 
 def changes(config: Config) -> dict[str, Any]:
     """Returns the settings that are not at their defaults."""
-    values, usual = vars(config), vars(Config())
+    values, defaults = vars(config), vars(Config())
     return {
         name: values[name]
         for name in SETTINGS
-        if (values[name] is not None if usual[name] is None else values[name] != usual[name])
+        if (values[name] is not None if defaults[name] is None else values[name] != defaults[name])
     }

@@ -192,7 +192,7 @@ def test_a_script_s_model_names_find_our_models(settled, recipe, names):
         (GLUON + "--lr 0.1 --initial_learning_rate 0.2", "disagree"),
         (GLUON + "--last-gamma --model_kwargs '{\"zero_last_gamma\": false}'", "disagree"),
         (GLUON + "--lr-mode linear", "one of step, poly, cosine"),
-        (GLUON + "--lr-decay-epoch 60,40", "`lr_decay_epoch` must be rising"),
+        (GLUON + "--lr-decay-epoch 60,40", "`lr_decay_epoch` must be increasing"),
         (CLASSIFY + "--batch-size 8 --global_batch_size 16", "disagree"),
         (CLASSIFY + "--img 8 --imgsz 16", "disagree"),
         (CLASSIFY + "--name a --run_dir b", "choose runs/train-cls/a."),
