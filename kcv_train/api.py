@@ -78,7 +78,7 @@ def train(
         run = around(config, request.options, start) if around else start(config)
     if request.demonstrating:
         log.result(
-            "That was a demonstration on generated pictures. To train on real data:\n"
+            "That was a demonstration on generated images. To train on real data:\n"
             f"  kcv-train train --recipe {request.recipe.name} "
             f"--model_name {request.config.model_name} "
             f"--{requests.data_flag(request.recipe)} /path/to/tfrecords"
@@ -95,7 +95,7 @@ def find_learning_rate(
     model: Any = None,
     **settings: Any,
 ) -> "LearningRateSearch":
-    """Trains as `train` would for up to 100 updates, at a rising rate, and suggests a rate.
+    """Trains as `train` would for up to 100 updates, raising the learning rate, and suggests one.
 
     It takes `train`'s arguments and touches no run. Your own `model` keeps its weights.
 
@@ -107,7 +107,7 @@ def find_learning_rate(
     )
     if not request.recipe.classifies or request.config.dry_run:
         what = "--dry_run" if request.config.dry_run else f"the {request.recipe.name} recipe"
-        raise UsageError(f"The learning-rate test does not go with {what}. Leave one out.")
+        raise UsageError(f"The learning-rate finder does not go with {what}. Leave one out.")
     if not Phases.of(request.config).gradient_epochs:
         raise UsageError(
             "This run's only epoch is the probe's, which has no learning rate. Give --epochs 2 or "
@@ -148,7 +148,7 @@ def train_task(
         evaluation: Name -> a finite dataset like `data`. Each is scored after every epoch.
         steps_per_epoch: Steps between evaluations.
         learning_rate: A number or a Keras schedule. It is never scaled.
-        summaries: `summaries(batch, outputs)` returns name -> a scalar, a batch of pictures or
+        summaries: `summaries(batch, outputs)` returns name -> a scalar, a batch of images or
             values for a histogram, for TensorBoard.
         callbacks: Keras callbacks, as for `train`.
         name: Names the run folders: runs/NAME, NAME2, ...

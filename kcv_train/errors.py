@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 NOT_FINITE = "The model's outputs are not finite numbers. Its training has diverged."
-# JAX's words, CUDA's, and TensorFlow's when a copy to a GPU finds no room.
-_FULL = ("RESOURCE_EXHAUSTED", "CUDA_ERROR_OUT_OF_MEMORY", "Dst tensor is not initialized")
+# The out-of-memory messages of JAX, of CUDA, and of TensorFlow when it copies to a GPU.
+_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "CUDA_ERROR_OUT_OF_MEMORY", "Dst tensor is not initialized")
 
 
 class UsageError(ValueError):
@@ -19,11 +19,15 @@ class RunError(RuntimeError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Knows Python's error, TensorFlow's and JAX's, without loading a backend."""
+    """Recognises Python's error, TensorFlow's and JAX's, without loading a backend."""
     if isinstance(error, UsageError | RunError):
         return False
     named = type(error).__name__ == "ResourceExhaustedError"
-    return named or isinstance(error, MemoryError) or any(sign in str(error) for sign in _FULL)
+    return (
+        named
+        or isinstance(error, MemoryError)
+        or any(sign in str(error) for sign in _OUT_OF_MEMORY)
+    )
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ class Recipe:
             settings' names.
         sift: `sift(given flags)` returns those that count, where one flag overrules others.
         implied: A flag -> settings that it brings with it, unless they are given too.
-        demonstration: Settings for a run on generated pictures, made when no data is given.
+        demonstration: Settings for a run on generated images, made when no data is given.
             Without them, giving no data is an error.
         adapt: `adapt(given settings, options)` returns defaults that depend on those, on the
             environment or on the machine. Given settings win over them. No backend is loaded yet.
@@ -111,13 +111,12 @@ class Recipe:
 
 
 def _with_auto_batch(given: Values) -> Values:
-    """Under `batch_size="auto"` the recipe's own batch stays, as the one that its rate is for."""
+    """With `batch_size="auto"` the recipe's batch size stays as the learning rate's reference."""
     if str(given.get("batch_size")).lower() == "auto":
         others = {name: value for name, value in given.items() if name != "batch_size"}
         given = {**others, "auto_batch_size": True}
-    if parse("auto_batch_size", given.get("auto_batch_size", False)) and given.get(
-        "global_batch_size"
-    ):
+    automatic = parse("auto_batch_size", given.get("auto_batch_size", False))
+    if automatic and given.get("global_batch_size"):
         raise UsageError("--batch_size auto would replace `global_batch_size`. Give one of them.")
     return given
 

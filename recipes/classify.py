@@ -68,7 +68,7 @@ RECIPE = Recipe(
             lambda on: {"checkpoint_every_minutes": 0, "keep_checkpoints": 2} if on else {},
         ),
         "cache": Option(
-            "Keep the images at hand: ram, which a bare --cache means, disk or none.",
+            "Cache the images: ram, which a bare --cache means, disk or none.",
             yolov5_flags.cache,
             "none",
             lambda place: {"cache": place},
@@ -101,7 +101,7 @@ RECIPE = Recipe(
             lambda name: {"optimizer": name},
         ),
         "lr0": Option(
-            "Rate at the start, for the total batch. It is not scaled.",
+            "Initial learning rate, for the total batch. It is not scaled.",
             number(above=True),
             0.001,
             lambda rate: {"initial_learning_rate": rate},

@@ -12,7 +12,7 @@ Run:       python recipes/imagenet_gluon.py --model resnet50_v1b --rec-train tra
              --rec-val val.rec --batch-size 256 --lr 0.4 --lr-mode cosine --warmup-epochs 5 \\
              --warmup-lr 0 --num-epochs 120 --last-gamma
 Note:      --lr is never scaled. Its default suits a total batch of 16,384; at other batches the run
-           warns and names a rate. docs/recipes.md lists the differences from the script.
+           warns and suggests a value. docs/recipes.md lists the differences from the script.
 """
 
 from kcv_train.cli.main import main
@@ -85,7 +85,7 @@ RECIPE = Recipe(
         "j": WORKERS,
         "num_epochs": "epochs",
         "lr": Option(
-            "Peak rate, for the total batch. It is not scaled.",
+            "Peak learning rate, for the total batch. It is not scaled.",
             number(above=True),
             6.4,
             lambda rate: {"initial_learning_rate": rate},
@@ -93,7 +93,7 @@ RECIPE = Recipe(
         "momentum": "momentum",
         "wd": "weight_decay",
         "lr_mode": Option(
-            "How the rate falls.",
+            "The learning-rate schedule.",
             Choice(*gluoncv.SCHEDULES),
             "step",
             lambda mode: {"learning_rate_schedule": gluoncv.SCHEDULES[mode]},

@@ -1,12 +1,12 @@
 """ViT-S/16 on ImageNet in 90 epochs: big_vision's plain baseline.
 
-Published: 76.5% top-1 with Adam at a rate of 0.001 and a total batch of 1,024.
+Published: 76.5% top-1 with Adam at a learning rate of 0.001 and a total batch of 1,024.
 Measured:  No ImageNet run. One seed on 1,000 photos of five flowers, which shows only that it
            trains: training loss 1.60 to 1.58, 37.6% top-1 on 250 others, with --image_size 32
            --batch_size 50 --initial_learning_rate 0.0002 --epochs 2.
 Run:       python recipes/imagenet_vit_s16.py --data /data/imagenet
 Note:      The batch is 1,024 on any hardware. Where that does not fit, --global_batch_size 128
-           --gradient_accumulation_steps 8 keeps the images per update and the rate.
+           --gradient_accumulation_steps 8 keeps the images per update and the learning rate.
            docs/recipes.md lists the differences from the published run.
 """
 
@@ -26,7 +26,7 @@ _CONFIG = Config(
     warmup_epochs=8,  # 10,000 steps.
     warmup_hold_steps_percentage=0,
     optimizer="adamw",
-    weight_decay=0.1,  # big_vision's 1e-4, which it does not multiply by the peak rate.
+    weight_decay=0.1,  # big_vision's 1e-4, which it does not multiply by the peak learning rate.
     clip_norm=1,
     label_smoothing=0,
     early_stopping_patience=0,

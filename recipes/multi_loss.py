@@ -112,7 +112,7 @@ RECIPE = Recipe(
         "steps": Option("Batches to train on.", parsers.integer(1), 600),
         "steps_per_epoch": Option("Steps between evaluations.", parsers.integer(1), 200),
         "batch_size": Option("Triplets per step over all devices.", parsers.integer(1), 16),
-        "learning_rate": Option("The constant rate.", parsers.number(above=True), 2e-3),
+        "learning_rate": Option("The constant learning rate.", parsers.number(above=True), 2e-3),
     },
     classifies=False,
     around=run,

@@ -1,4 +1,4 @@
-"""Keeps a recipe that was published for one batch and length sound at others."""
+"""Adapts a published recipe to another batch size or number of epochs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +10,8 @@ from kcv_train.recipe import Values
 def rescaled(published: Config) -> Callable[[Values, Values], Values]:
     """Returns a recipe's `adapt`, for a config with `global_batch_size` and `warmup_epochs`.
 
-    The default rate stays proportional to the images in one update, however they are divided among
-    devices and accumulated steps. A shorter run gets a shorter warm-up.
+    The default learning rate stays proportional to the images in one update, however they are split
+    across devices and accumulated steps. A shorter run gets a shorter warm-up.
     """
 
     def adapt(given: Values, options: Values) -> Values:
@@ -21,8 +21,8 @@ def rescaled(published: Config) -> Callable[[Values, Values], Values]:
         images = asked.batch_size * asked.gradient_accumulation_steps
         if not asked.scale_learning_rate:
             images = published.global_batch_size or images
-        share = images / published.batch_size
-        defaults["initial_learning_rate"] = published.initial_learning_rate * share
+        scale = images / published.batch_size
+        defaults["initial_learning_rate"] = published.initial_learning_rate * scale
         if "warmup_steps_percentage" in given or asked.epochs < published.epochs:
             defaults["warmup_epochs"] = None
             defaults["warmup_steps_percentage"] = (published.warmup_epochs or 0) / published.epochs

@@ -1,4 +1,4 @@
-"""What the flags of GluonCV's ImageNet script mean here, and the check on its unscaled rate."""
+"""What the flags of GluonCV's ImageNet script mean here, and the check on its learning rate."""
 
 import os
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _MODELS = {
     "mobilenetv2_1.0": "MobileNetV2",
 }
 _RECORD_FLAGS = ("rec_train", "rec_train_idx", "rec_val", "rec_val_idx")
-_RATE_PER_IMAGE = 0.4 / 1024  # GluonCV's own ResNet-50 run.
+_LR_PER_IMAGE = 0.4 / 1024  # GluonCV's own ResNet-50 run.
 _TOLERATED_FACTOR = 3
 
 
@@ -46,20 +46,20 @@ def one_source(given: Values) -> Values:
     return {flag: value for flag, value in given.items() if flag not in unused}
 
 
-def rate_warning(config: Config, replicas: int) -> str | None:
-    """Says how to mend a rate that is far from the linear rule."""
+def learning_rate_warning(config: Config, replicas: int) -> str | None:
+    """Returns a warning if the learning rate is far from the linear scaling rule."""
     batch = plan.written_batch(config, replicas)
     scale = batch / config.batch_size if config.scale_learning_rate else 1
-    rate = config.initial_learning_rate * scale
+    lr = config.initial_learning_rate * scale
     images = batch * config.gradient_accumulation_steps
-    suited = _RATE_PER_IMAGE * images
+    suited = _LR_PER_IMAGE * images
     may_be_lower = config.pretrained or config.optimizer != "sgd"
-    too_low = rate < suited / _TOLERATED_FACTOR and not may_be_lower
-    if rate <= suited * _TOLERATED_FACTOR and not too_low:
+    too_low = lr < suited / _TOLERATED_FACTOR and not may_be_lower
+    if lr <= suited * _TOLERATED_FACTOR and not too_low:
         return None
     return (
-        f"A rate of {rate:g} suits a total batch of about {rate / _RATE_PER_IMAGE:,.0f}, but this "
-        f"run's is {images:,}, so it may {'learn slowly' if too_low else 'diverge'}. "
+        f"A learning rate of {lr:g} suits a total batch of about {lr / _LR_PER_IMAGE:,.0f}, "
+        f"but this run's is {images:,}, so it may {'learn slowly' if too_low else 'diverge'}. "
         f"At GluonCV's 0.1 per 256 images, give --lr {suited / scale:.3g}."
     )
 
@@ -73,10 +73,10 @@ def adapt(given: Values, options: Values) -> Values:
 def around(config: Config, options: Values, train: Callable[..., Any]) -> Any:
     import keras
 
-    class RateCheck(keras.callbacks.Callback):
+    class LearningRateCheck(keras.callbacks.Callback):
         def on_train_begin(self, logs: Any = None) -> None:
             resolved = config.replace(global_batch_size=self.model.step.batch_size)
-            if warning := rate_warning(resolved, self.model.devices.plan.replicas):
+            if warning := learning_rate_warning(resolved, self.model.devices.plan.replicas):
                 log.warn(warning)
 
-    return train(config, [RateCheck()])
+    return train(config, [LearningRateCheck()])

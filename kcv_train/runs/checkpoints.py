@@ -1,4 +1,4 @@
-"""Checkpoint files: their format, finding the newest whole one, and deleting the old.
+"""Checkpoint files: their format, finding the newest intact one, and deleting old ones.
 
 A checkpoint is an uncompressed `.npz` of arrays plus `state`, the bytes of a JSON object. The
 zip's comment is the SHA-256 of all bytes before it. Nothing in it is pickled.
@@ -26,11 +26,11 @@ _NAME = re.compile(r"step-(\d{9,})(-keep)?\.npz")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """All that a run needs to go on exactly.
+    """Everything that a run needs to resume exactly.
 
     Attributes:
         callbacks: Each stateful callback's state, under "CLASS/N" for the Nth of its class.
-        damaged: The unreadable records met so far, by split.
+        damaged: The unreadable records found so far, by split.
         arrays: The variables, under "GROUP/N".
     """
 
@@ -89,7 +89,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def newest(folder: str) -> bytes:
-    """Returns the newest whole checkpoint, or b"" if there is none. Sets damaged ones aside."""
+    """Returns the newest intact checkpoint, or b"" if there is none. Renames damaged ones."""
     names = names_in(folder)
     for name in names:
         path = fs.join(folder, name)
@@ -102,20 +102,20 @@ def newest(folder: str) -> bytes:
     return b""
 
 
-def save(folder: str, step: int, data: bytes, keep_last: int, for_good: bool) -> None:
+def save(folder: str, step: int, data: bytes, keep_last: int, permanent: bool) -> None:
     """Writes a checkpoint, and only then deletes the old ones."""
     name, kept_name = f"step-{step:09d}.npz", f"step-{step:09d}-keep.npz"
     # A step is saved twice when a run stops between an epoch's last step and its validation.
-    for_good = for_good or fs.exists(fs.join(folder, kept_name))
-    fs.write(fs.join(folder, kept_name if for_good else name), data)
+    permanent = permanent or fs.exists(fs.join(folder, kept_name))
+    fs.write(fs.join(folder, kept_name if permanent else name), data)
     with fs.reporting_write_errors(folder):
-        if for_good:
+        if permanent:
             fs.remove(fs.join(folder, name))
         prune(folder, keep_last)
 
 
 def prune(folder: str, keep_last: int) -> None:
-    """Deletes all but the last few checkpoints, sparing those kept for good."""
+    """Deletes all but the last few checkpoints, and never a permanent one."""
     for old in names_in(folder)[keep_last:]:
         if not old.endswith("-keep.npz"):
             fs.remove(fs.join(folder, old))

@@ -19,7 +19,7 @@ from kcv_train.utils import fs, log
 NAME = ".kcv-lock"
 BEAT_SECONDS = 5.0
 _MISSED_BEATS = 4
-#: Folder -> the lease that has replaced this process's.
+#: Maps a folder to the lease of the process that took it over from this one.
 _lost: dict[str, dict[str, Any]] = {}
 
 
@@ -75,7 +75,7 @@ def _is_alive(path: str, holder: dict[str, Any]) -> bool:
                 return False
         except psutil.NoSuchProcess:
             return False
-    # Clocks on two machines may differ, so watch for a beat instead of reading a time.
+    # Clocks on two machines may differ, so wait for a heartbeat and ignore its time.
     log.info(f"Checking whether the run on {holder['host']} is still alive...")
     for _ in range(2 * _MISSED_BEATS):
         time.sleep(BEAT_SECONDS / 2)
@@ -92,35 +92,35 @@ def _lease(folder: str, path: str) -> Iterator[None]:
     me = {"host": socket.gethostname(), "pid": os.getpid(), "token": uuid.uuid4().hex}
     released = threading.Event()
 
-    def rival() -> dict[str, Any] | None:
+    def other_holder() -> dict[str, Any] | None:
         holder = _holder(path)
         return holder if holder and holder["token"] != me["token"] else None
 
-    def beat() -> None:
+    def renew() -> None:
         lease = {**me, "started": psutil.Process().create_time(), "beat": time.time()}
-        # Of one length, because a reader may have cached the file's size.
+        # Padded to a fixed length, because a reader may have cached the file's size.
         fs.write(path, json.dumps(lease).encode().ljust(512))
 
-    def keep_beating() -> None:
+    def keep_renewing() -> None:
         while not released.wait(BEAT_SECONDS):
-            # The next save reports a lasting fault.
+            # The next save reports the error if it persists.
             with contextlib.suppress(RunError, UsageError):
-                if other := rival():
+                if other := other_holder():
                     _lost[folder] = other
                     return
-                beat()
+                renew()
 
-    beat()
-    if other := rival():
+    renew()
+    if other := other_holder():
         raise _in_use(folder, other)
-    thread = threading.Thread(target=keep_beating, name="kcv_train lease", daemon=True)
+    thread = threading.Thread(target=keep_renewing, name="kcv_train lease", daemon=True)
     thread.start()
     try:
         yield
     finally:
         released.set()
         thread.join()
-        if not (_lost.pop(folder, None) or rival()):
+        if not (_lost.pop(folder, None) or other_holder()):
             fs.remove(path)
 
 

@@ -1,4 +1,4 @@
-"""Which folder a command belongs to: that of the run it repeats, or a new one."""
+"""Chooses the run folder: that of the run that a command repeats, or a new one."""
 
 import dataclasses
 import os
@@ -25,7 +25,7 @@ class FolderNaming:
         return cls(base.rstrip("/") or "/", exact=bool(config.run_dir))
 
     def aside(self, purpose: str) -> str:
-        """Returns a folder where no run looks, for a purpose such as "dry_run"."""
+        """Returns a separate folder, which is never resumed, for a purpose such as "dry_run"."""
         if self.exact:
             return fs.join(self.base, purpose)
         return f"{self.base}-{purpose.replace('_', '-')}"
@@ -33,8 +33,8 @@ class FolderNaming:
     def choose(self, config: Config, wanted: RunRecord) -> str:
         if config.fresh and config.backup_path and checkpoints.names_in(config.backup_path):
             raise UsageError(
-                f"--fresh starts a new run, but {config.backup_path} holds another's checkpoints. "
-                "Choose another `backup_path`."
+                f"--fresh starts a new run, but {config.backup_path} holds another run's "
+                "checkpoints. Choose another `backup_path`."
             )
         if self.exact:
             return self._named(config)
@@ -80,7 +80,7 @@ def next_free(base: str) -> str:
 
 
 def _numbered(base: str) -> dict[int, str]:
-    """Returns the existing folders among `base`, `base2`, ... by their number."""
+    """Returns the folders `base`, `base2`, ... that exist, by their number."""
     parent, name = base.rsplit("/", 1) if fs.is_remote(base) else os.path.split(base)
     pattern = re.compile(re.escape(name) + r"([2-9]|[1-9]\d+)?")
     matches = filter(None, map(pattern.fullmatch, fs.names_in(parent or ".")))

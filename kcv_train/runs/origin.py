@@ -1,4 +1,4 @@
-"""How a run was asked for."""
+"""The recipe and the command that started a run."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""What a run says about itself, in `config.json` and in each checkpoint, and what may change."""
+"""A run's description, stored in `config.json` and in each checkpoint, and how two differ."""
 
 import dataclasses
 import json
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True)
 class ResolvedSettings:
-    """What the settings came to on a run's first hardware. A resumed run keeps them.
+    """The values computed from the settings when a run starts. A resumed run keeps them.
 
     Attributes:
         steps_per_epoch: The last incomplete batch of each epoch is dropped.
@@ -29,7 +29,7 @@ class ResolvedSettings:
 
 
 class SplitIdentity(TypedDict):
-    """Recognises a split again, wherever it is moved."""
+    """Identifies a split by its content, wherever it is moved."""
 
     examples: int
     fingerprint: str
@@ -136,14 +136,14 @@ def was_in_memory(stored_data: str) -> bool:
 
 
 def differences(old: RunRecord, new: RunRecord) -> list[str]:
-    """Returns a line for each change that makes going on from `old` unsound."""
+    """Returns a line for each change that prevents resuming from `old`."""
     # A setting newer than the stored run had, in effect, its default there.
     before = settings_of(Config()) | old.settings
     fixed = list(FIXED)
     # The same batch may be spelled another way. Other devices keep the stored learning rate anyway.
     same_batch = new.resolved.global_batch_size == old.resolved.global_batch_size
-    same_rate = new.resolved.learning_rate == old.resolved.learning_rate
-    if same_batch and (same_rate or new.hardware["replicas"] != old.hardware["replicas"]):
+    same_lr = new.resolved.learning_rate == old.resolved.learning_rate
+    if same_batch and (same_lr or new.hardware["replicas"] != old.hardware["replicas"]):
         fixed = [name for name in fixed if name not in ("batch_size", "global_batch_size")]
     task_names = sorted({*old.task, *new.task} - {"steps"})
     pairs = [(name, before[name], new.settings[name]) for name in fixed]

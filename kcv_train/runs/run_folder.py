@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 class RunFolder:
     """A run's folder, and the settings that put some of its files elsewhere.
 
-    Reading takes no lock: a run replaces each of its files whole. A missing or damaged file reads
+    Reading takes no lock: a run replaces its files atomically. A missing or damaged file reads
     as None, and one of a later format version is an error.
     """
 
@@ -106,7 +106,7 @@ class RunFolder:
         return RunRecord.from_json(self._read_json(file_names.CONFIG), self.path(file_names.CONFIG))
 
     def recover_record(self) -> RunRecord | None:
-        """Like `read_record`, but falls back on a checkpoint: a remote rename can be cut off."""
+        """Like `read_record`, but falls back on a checkpoint: remote renames can fail."""
         if self._read_json(file_names.CONFIG) is None:
             for name in checkpoints.names_in(self.checkpoints):
                 if checkpoints.is_whole(data := fs.read_bytes(fs.join(self.checkpoints, name))):

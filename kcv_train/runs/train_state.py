@@ -1,4 +1,4 @@
-"""How far a run has come."""
+"""The progress of a run."""
 
 import dataclasses
 
@@ -11,7 +11,7 @@ class TrainState:
         step: Batches taken, which is also the position in the data.
         history: A row of `metrics.csv` for each epoch that has been validated.
         seconds: Time spent in training steps, over all processes that the run has had.
-        epoch_seconds, epoch_waited: That time in this epoch, and the part of it without data.
+        epoch_seconds, epoch_waited: That time in this epoch, and the part spent waiting for data.
         stopped_early: Whether a callback ended the run before its last epoch.
     """
 

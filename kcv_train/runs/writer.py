@@ -14,11 +14,11 @@ class Writer:
     one write fails no later one is tried, and the next call raises the error.
     """
 
-    _MOST_WAITING = 8  # Bounds the memory held when uploads are slower than training.
+    _MAX_QUEUED = 8  # Bounds the memory held when uploads are slower than training.
 
     def __init__(self, background: bool) -> None:
         self._background = background
-        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(self._MOST_WAITING)
+        self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue(self._MAX_QUEUED)
         self._error: Exception | None = None
         if background:
             threading.Thread(target=self._work, name="kcv_train uploads", daemon=True).start()
@@ -40,7 +40,7 @@ class Writer:
             raise self._error
 
     def close(self) -> None:
-        """Lets what is waiting finish, also when the run has failed."""
+        """Waits for the queued writes, also when the run has failed."""
         if self._background:
             self._jobs.put(None)
             self._jobs.join()

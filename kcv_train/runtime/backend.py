@@ -16,7 +16,7 @@ from kcv_train.config import Config
 from kcv_train.errors import UsageError
 from kcv_train.runtime import hardware, machine
 
-#: Whether the process is our command's, so that no one else's code runs in it.
+#: Whether this process is the `kcv-train` command, so that no caller's code runs in it.
 owns_process = False
 
 
@@ -36,7 +36,7 @@ def select(config: Config, training: bool = False) -> str:
         )
     if owns_process and "tensorflow" not in sys.modules:
         # By itself TensorFlow uses oneDNN only with AVX-512. With AVX2 it trains faster too, but
-        # convolves a batch of one some 200 times slower, which a caller's own code might meet.
+        # convolves a batch of one some 200 times slower, which a caller's own code might do.
         batch = (config.global_batch_size or config.batch_size) // (config.virtual_devices or 1)
         if training and batch > 1 and (sys.platform, platform.machine()) == ("linux", "x86_64"):
             os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -48,7 +48,7 @@ def select(config: Config, training: bool = False) -> str:
 
 @contextlib.contextmanager
 def _variable(name: str, value: str) -> Iterator[None]:
-    """Sets an environment variable for a while, for a library that reads it as it loads."""
+    """Sets an environment variable temporarily, for a library that reads it as it loads."""
     before, os.environ[name] = os.environ.get(name), value
     try:
         yield
@@ -60,7 +60,7 @@ def _variable(name: str, value: str) -> Iterator[None]:
 
 
 def load_tensorflow_quietly() -> None:
-    """Turns its log off, unless the user has set a level or loaded it already.
+    """Imports TensorFlow with its log off, unless the user has set a level or imported it.
 
     Its notices while loading ignore the level. They are shown only if loading fails.
     """
@@ -92,7 +92,7 @@ def quick_initializers() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """Puts back Python's and NumPy's global generators, which a run seeds."""
+    """Restores Python's and NumPy's global generators, which a run seeds."""
     import numpy as np
 
     python_state, numpy_state = random.getstate(), np.random.get_state()

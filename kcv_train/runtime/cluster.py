@@ -1,4 +1,4 @@
-"""Finds this process's place among several hosts, from settings or the environment."""
+"""Finds this process's rank in a multi-host run, from settings or the environment."""
 
 import dataclasses
 import json
@@ -88,8 +88,8 @@ def _slurm(environ: Mapping[str, str]) -> Cluster | None:
     # Left alone, JAX gives each task the one GPU with its own number, whatever it was allotted.
     visible = len(list(filter(None, environ.get("CUDA_VISIBLE_DEVICES", "").split(","))))
     tasks = int(re.split(r"\D", environ.get("SLURM_STEP_TASKS_PER_NODE", "1"))[0])
-    each, place = visible // tasks, int(environ.get("SLURM_LOCALID", 0))
-    gpus = range(each * place, each * (place + 1)) if each else range(visible)
+    each, local_rank = visible // tasks, int(environ.get("SLURM_LOCALID", 0))
+    gpus = range(each * local_rank, each * (local_rank + 1)) if each else range(visible)
     index = int(environ["SLURM_PROCID"])
     return Cluster(f"{first}:{port}", int(count), index, "SLURM", tuple(gpus))
 

@@ -26,7 +26,7 @@ class Devices:
 
     @contextlib.contextmanager
     def in_effect(self) -> Iterator[None]:
-        """Sets the precision and the distribution, and puts back what the caller had."""
+        """Sets the precision and the distribution, and then restores the caller's."""
         policy, distribution = keras.config.dtype_policy(), keras.distribution.distribution()
         keras.config.set_dtype_policy(self.plan.precision)
         keras.distribution.set_distribution(self.distribution)

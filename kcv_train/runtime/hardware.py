@@ -86,19 +86,22 @@ def choose(facts: Facts, config: Config) -> Plan:
     if facts.hosts > 1:
         devices += f" on {facts.hosts} hosts"
     why_devices = "as asked" if config.strategy else "all that it sees"
+    if strategy != "single":
+        devices = f"{_STRATEGY_NAMES[strategy]} over {devices}"
     summary = (
-        f"{'JAX' if facts.backend == 'jax' else 'TensorFlow'}, "
-        f"{f'{_STRATEGY_NAMES[strategy]} over ' if strategy != 'single' else ''}{devices} "
+        f"{'JAX' if facts.backend == 'jax' else 'TensorFlow'}, {devices} "
         f"({why_devices}); {precision} ({why_precision}); XLA {'on' if xla else 'off'} ({why_xla})"
     )
-    place = config.augment_on or (_place_to_augment(facts, replicas) if xla else "host")
-    return Plan(facts.backend, strategy, replicas, precision, xla, summary, _unused(facts), place)
+    place = config.augment_on or (_augment_on(facts, replicas) if xla else "host")
+    return Plan(
+        facts.backend, strategy, replicas, precision, xla, summary, _idle_warning(facts), place
+    )
 
 
-def _place_to_augment(facts: Facts, replicas: int) -> str:
-    """A TPU is slow at looking pixels up, and its machines have many cores."""
-    starved = facts.cores * facts.hosts < _CORES_THAT_FEED_A_GPU * replicas
-    return "device" if facts.kind == "gpu" and starved else "host"
+def _augment_on(facts: Facts, replicas: int) -> str:
+    """Augments on a GPU that has too few CPU cores. A TPU gathers pixels slowly, so never there."""
+    few_cores = facts.cores * facts.hosts < _CORES_THAT_FEED_A_GPU * replicas
+    return "device" if facts.kind == "gpu" and few_cores else "host"
 
 
 def _strategy(facts: Facts, asked: str | None) -> str:
@@ -157,7 +160,7 @@ def _xla(facts: Facts, config: Config, strategy: str) -> tuple[bool, str]:
     return (True, "faster on a GPU") if facts.kind == "gpu" else (False, "slower on a CPU")
 
 
-def _unused(facts: Facts) -> str | None:
+def _idle_warning(facts: Facts) -> str | None:
     if facts.attached in (None, facts.kind):
         return None
     if facts.attached == "tpu":

@@ -1,4 +1,4 @@
-"""The few things that hosts say to each other outside the compiled step."""
+"""Communication between hosts outside the compiled step."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from kcv_train.utils import log
 
 @dataclasses.dataclass(frozen=True)
 class Hosts:
-    """This process among those of a run. Every host must make the same calls, in the same order."""
+    """This process's rank in a run. Every host must make the same calls, in the same order."""
 
     index: int = 0
     count: int = 1

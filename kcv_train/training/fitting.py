@@ -100,7 +100,7 @@ class Fitting:
         if job.hosts.is_chief:
             checkpointer.save()
             job.writer.wait()
-        job.hosts.largest(0)  # No host leaves before the checkpoint is whole.
+        job.hosts.largest(0)  # No host leaves before the checkpoint is written.
         change = (
             f", with --run_dir {job.folder.dir} in place of --fresh" if job.config.fresh else ""
         )

@@ -70,7 +70,7 @@ def opened(
             )
         elif checkpoint := resume.find_checkpoint(wanted, folder, hosts):
             wanted = dataclasses.replace(wanted, resolved=checkpoint.record.resolved)
-            plan.require_shareable(wanted.resolved, devices.plan.replicas)
+            plan.require_divisible(wanted.resolved, devices.plan.replicas)
         writer = stack.enter_context(contextlib.closing(Writer(folder.has_remote_files)))
         state = checkpoint.train_state if checkpoint else TrainState()
         yield Job(config, hosts, devices, wanted, folder, writer, state, checkpoint, finished)
@@ -87,7 +87,7 @@ def _claim(
 def _claim_for_dry_run(
     config: Config, wanted: RunRecord, naming: FolderNaming, stack: contextlib.ExitStack
 ) -> RunFolder:
-    """Tries the real places, then empties a folder where no real run looks."""
+    """Checks that the real output paths are writable, then empties the dry run's own folder."""
     folder = RunFolder(naming.aside("dry_run"))
     RunFolder.at(folder.dir, config).make()
     stack.enter_context(folder.locked())

@@ -20,7 +20,7 @@ def clip_norm(config: Config) -> float:
 
 
 def schedule(config: Config, plan: TrainingPlan) -> Any:
-    """Returns the rate as a function of optimizer updates, or None if a callback sets it."""
+    """Returns the learning rate by optimizer update, or None if a callback sets it."""
     if on_plateau(config):
         return None
     total, peak = plan.updates_before(config.epochs), plan.learning_rate
@@ -39,7 +39,7 @@ def schedule(config: Config, plan: TrainingPlan) -> Any:
         length = max(total - warmup, 1)
         decay = schedules.polynomial_decay(peak, length, final, config.polynomial_power)
     elif kind == "Step":
-        # The first update of the next epoch already has the lower rate.
+        # The first update of the next epoch already has the lower learning rate.
         lasts = {max(plan.updates_before(epoch) - 1, 0) for epoch in config.step_epochs}
         decay, shift = schedules.multi_factor_decay(peak, sorted(lasts), config.step_factor), False
     else:
@@ -62,7 +62,7 @@ class ReduceLROnPlateau(keras.callbacks.ReduceLROnPlateau):
 
 
 def callbacks(config: Config, phases: Phases) -> list[keras.callbacks.Callback]:
-    """Returns the callbacks that lower the rate and end the run when `val_loss` stalls.
+    """Returns the callbacks that lower the learning rate and end the run when `val_loss` stalls.
 
     Both wait until training has reached its full image size.
     """

@@ -110,9 +110,10 @@ def written_batch(config: Config, replicas: int) -> int:
 
 
 def resolve(config: Config, replicas: int, examples: int) -> ResolvedSettings:
-    """The rate is `initial_learning_rate` times the global batch over `batch_size`, if scaled.
+    """Computes the global batch size, the learning rate and the steps per epoch.
 
-    An automatic batch is one image on each device until it has been looked for.
+    A scaled learning rate is `initial_learning_rate` times the global batch over `batch_size`.
+    With `auto_batch_size` the batch is one image per device until the search has run.
     """
     batch = replicas if config.auto_batch_size else written_batch(config, replicas)
     if batch % replicas:
@@ -124,7 +125,7 @@ def resolve(config: Config, replicas: int, examples: int) -> ResolvedSettings:
         )
     if examples < replicas:
         raise UsageError(
-            f"{examples} training images cannot be shared among {replicas} devices. "
+            f"{examples} training images cannot be split across {replicas} devices. "
             "Use --strategy single."
         )
     if batch > examples:
@@ -139,11 +140,11 @@ def resolve(config: Config, replicas: int, examples: int) -> ResolvedSettings:
         batch = smaller
     phases = Phases.of(config)
     require_an_update(config, examples // batch * phases.gradient_epochs)
-    rate = config.initial_learning_rate
+    learning_rate = config.initial_learning_rate
     if config.scale_learning_rate:
-        rate = rate * batch / config.batch_size
-    growths = [stage.first_epoch for stage in phases.sizes[1:]]
-    return ResolvedSettings(batch, rate, examples // batch, growths)
+        learning_rate = learning_rate * batch / config.batch_size
+    resize_epochs = [stage.first_epoch for stage in phases.sizes[1:]]
+    return ResolvedSettings(batch, learning_rate, examples // batch, resize_epochs)
 
 
 def require_an_update(config: Config, steps: int) -> None:
@@ -154,10 +155,10 @@ def require_an_update(config: Config, steps: int) -> None:
         )
 
 
-def require_shareable(stored: ResolvedSettings, replicas: int) -> None:
-    """A resumed run keeps its global batch and rate on any number of devices that divides it."""
+def require_divisible(stored: ResolvedSettings, replicas: int) -> None:
+    """A resumed run keeps its global batch, so the number of devices must divide it."""
     if stored.global_batch_size % replicas:
         raise UsageError(
-            f"This run's global batch of {stored.global_batch_size} cannot be shared among "
+            f"This run's global batch of {stored.global_batch_size} cannot be split across "
             f"{replicas} devices. Resume on a count that divides it, or start again with --fresh."
         )

@@ -24,7 +24,7 @@ def stages(config: Config, probe_epochs: int) -> list[SizeStage]:
         return [SizeStage(full, 0)]
     if config.learning_rate_schedule == "ReduceOnPlateau" and not config.progressive_epochs:
         raise UsageError(
-            "Under ReduceOnPlateau --epochs is only a limit, so it cannot be shared among "
+            "Under ReduceOnPlateau --epochs is only a limit, so it cannot be divided between "
             "`progressive_sizes`. Give the last epoch of each with --progressive_epochs."
         )
     count = len(sides) + 1

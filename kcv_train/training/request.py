@@ -1,4 +1,4 @@
-"""From a recipe, settings and the user's own code to one checked Config and a chosen backend."""
+"""Turns a recipe, settings and the user's own code into a checked Config, and picks a backend."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from kcv_train.runtime import backend, cluster
 from kcv_train.training.plan import Phases
 from kcv_train.utils import fs, log
 
-_DEMO_DATA = "demo-1"  # Change the number when the generated pictures change.
+_DEMO_DATA = "demo-1"  # Change the number when the generated images change.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Request:
         """Gives the settings to train with, while the recipe holds their data ready."""
         config = _with_demo_data(self.config, self.recipe) if self.demonstrating else self.config
         with self.recipe.prepare(config, self.options) as config:
-            _require_something_to_keep(config, self.code.model)
+            _require_pretrained(config, self.code.model)
             yield config
 
 
@@ -101,7 +101,7 @@ def _check(config: Config, model: Any, demonstrating: bool) -> None:
         raise UsageError("Name a model with `model_name`, such as --model_name ResNet50V2.")
     if config.data is None and not demonstrating:
         raise UsageError("Say what to train on with `data`, such as --data photos/.")
-    _require_something_to_keep(config, model)
+    _require_pretrained(config, model)
     Phases.of(config)
 
 
@@ -120,7 +120,7 @@ def _command(
     return origin.command(recipes.PLAIN.name, {**changes(config), **settings}, own_code)
 
 
-def _require_something_to_keep(config: Config, model: Any) -> None:
+def _require_pretrained(config: Config, model: Any) -> None:
     for name in ("freeze", "probe"):
         if getattr(config, name) and not config.pretrained and model is None:
             raise UsageError(
@@ -144,7 +144,7 @@ def _with_demo_data(config: Config, recipe: Recipe) -> Config:
     model = registry.check_name(str(config.model_name))
     log.info(
         f"No --{data_flag(recipe)} was given, so this is a demonstration: {model} learns small "
-        "generated pictures, stored as ImageNet-format TFRecords. It is not an ImageNet model."
+        "generated images, stored as ImageNet-format TFRecords. It is not an ImageNet model."
     )
     folder = str(fs.cache_dir() / _DEMO_DATA)
     demo.write_demo_records(folder)

@@ -20,7 +20,7 @@ def is_finished(wanted: RunRecord, folder: RunFolder) -> bool:
 
 
 def find_checkpoint(wanted: RunRecord, folder: RunFolder, hosts: Hosts) -> Checkpoint | None:
-    """Returns the checkpoint to go on from. Only the chief reads, so hosts need no shared disk."""
+    """Returns the checkpoint to resume from. Only the chief reads, so hosts need no shared disk."""
     if not (data := hosts.bytes_from_chief(lambda: _newest_checkpoint(folder))):
         return None
     checkpoint = checkpoints.decode(data)
@@ -54,13 +54,13 @@ def _newest_checkpoint(folder: RunFolder) -> bytes:
     if epochs > 1 or folder.is_finished:
         raise UsageError(
             f"The run in {folder.dir} has trained for {epochs} epochs, but {places[-1]} has no "
-            "checkpoint to go on from. Give the `backup_path` that has them, or use --fresh."
+            "checkpoint to resume from. Give the `backup_path` that has them, or use --fresh."
         )
     return b""
 
 
 def announce(checkpoint: Checkpoint, now: RunRecord) -> None:
-    """Says where the run goes on from, and what is not as it was."""
+    """Says where the run resumes, and what has changed since it stopped."""
     old, state, resolved = checkpoint.record, checkpoint.train_state, now.resolved
     steps = state.step - state.epoch * resolved.steps_per_epoch
     log.info(f"Resuming at step {state.step}: {state.epoch} epochs and {steps} steps done.")

@@ -62,9 +62,9 @@ def run(
 
 
 def connect(config: Config, cluster: Cluster | None) -> tuple[Hosts, Devices]:
-    """Meets the other hosts, and chooses how to use the devices."""
+    """Connects to the other hosts, and chooses how to use the devices."""
     device_setup.prepare(config)
-    keras.utils.set_random_seed(config.seed)  # Hosts need one seed before they meet.
+    keras.utils.set_random_seed(config.seed)  # Hosts need the same seed before they connect.
     hosts = join(cluster)
     devices = device_setup.find(config, hosts.count)
     place = hosts.from_chief(lambda: devices.plan.augment_on)  # Hosts must compile one program.
@@ -98,8 +98,14 @@ def _size_batch(job: Job, workload: Workload) -> Job:
 
 
 def _build_trainer(job: Job, workload: Workload) -> Trainer:
-    network, objective, rate = workload.network, workload.objective, workload.learning_rate
-    return build_trainer(job.config, network, objective, job.devices, job.plan, rate)
+    return build_trainer(
+        job.config,
+        workload.network,
+        workload.objective,
+        job.devices,
+        job.plan,
+        workload.learning_rate,
+    )
 
 
 def _restore(job: Job, workload: Workload, trainer: Trainer) -> None:

@@ -120,7 +120,7 @@ def test_gluon_takes_every_flag_of_the_script(settled, capsys):
     ],
 )
 def test_gluon_warns_of_a_rate_that_does_not_suit_the_batch(settled, flags, replicas, advice):
-    warning = gluoncv.rate_warning(settled(GLUON + flags), replicas)
+    warning = gluoncv.learning_rate_warning(settled(GLUON + flags), replicas)
     assert re.search(advice, warning) if advice else warning is None
 
 

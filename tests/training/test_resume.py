@@ -182,7 +182,7 @@ def test_a_backup_path_outlives_its_run_folder(train, copy, capsys):
     with pytest.raises(UsageError, match=r"trained for 3 epochs, but .* has no checkpoint"):
         train(**FULL)
     shutil.rmtree("runs")
-    with pytest.raises(UsageError, match="holds another's checkpoints"):
+    with pytest.raises(UsageError, match="holds another run's checkpoints"):
         train(**FULL, backup_path="backup", fresh=True)
     run = train(**FULL, backup_path="backup")
     assert "Resuming at step 18" in capsys.readouterr().err

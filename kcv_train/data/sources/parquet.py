@@ -39,9 +39,8 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     """Returns the class list of each column that Hugging Face's metadata gives one."""
     found = {}
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-        for name, feature in json.loads(schema.metadata[b"huggingface"])["info"][
-            "features"
-        ].items():
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for name, feature in features.items():
             inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if isinstance(inner, dict) and inner.get("names"):
                 found[name] = list(map(str, inner["names"]))
@@ -109,7 +108,7 @@ def _images(path: str, group: shard_index.Scan) -> Iterator[bytes]:
 
 
 class _RowGroups(shard_stores.SequentialStore):
-    """Each row group is a shard, so that even a single file is shuffled and shared out."""
+    """Each row group is a shard, so that even a single file is shuffled and split across hosts."""
 
     def __init__(self, files: list[str], found: list[shard_index.Scan]) -> None:
         paths, groups = [], []

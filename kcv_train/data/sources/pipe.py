@@ -105,27 +105,27 @@ class _StreamedStore(shard_stores.ScannedStore, ShardedStore):
         )
 
     def _numbered(self, file: Any) -> Iterator[tuple[int, bytes]]:
-        copies_met = np.zeros(len(self._hashes), np.int64)
+        copies_seen = np.zeros(len(self._hashes), np.int64)
         count = 0
         for count, (_, payload) in enumerate(tfrecord.payloads(file, self._channel.path), 1):
             first = min(int(np.searchsorted(self._hashes, hash(payload))), len(self._hashes) - 1)
-            place = first + copies_met[first]
+            place = first + copies_seen[first]
             if place == len(self._hashes) or self._hashes[place] != hash(payload):
                 raise self._changed("one that was not among them")
-            copies_met[first] += 1
+            copies_seen[first] += 1
             record = int(self._by_hash[place])
             if record != count - 1 and not self._warned:
                 self._warned = True
                 log.warn(
                     f"{self._channel.path} changes its order from pass to pass. If it trains, a "
-                    "resume is not exact; if it validates, the report shows the wrong pictures."
+                    "resume is not exact; if it validates, the report shows the wrong images."
                 )
             yield record, payload
         if count < len(self._hashes):
             raise self._changed(f"only {count:,}")
 
     def _records(self) -> Iterator[tuple[int, bytes]]:
-        """Yields each record once. A pass that had to give way goes on in a later FIFO."""
+        """Yields each record once. If another reader takes the FIFO, it goes on in a later one."""
         given = np.zeros(len(self._hashes), bool)
         while not given.all():
             with contextlib.suppress(fifos.TakenOver), _one_pass(self._channel) as file:
@@ -152,7 +152,7 @@ class _StreamedStore(shard_stores.ScannedStore, ShardedStore):
 def read(path: str) -> dict[str, Part]:
     channel, hashes = fifos.channel(path), array.array("q")
 
-    def noted(file: Any) -> Iterator[tuple[int, bytes]]:
+    def hashing(file: Any) -> Iterator[tuple[int, bytes]]:
         try:
             for offset, payload in tfrecord.payloads(file, path):
                 hashes.append(hash(payload))
@@ -165,7 +165,7 @@ def read(path: str) -> dict[str, Part]:
 
     log.info(f"Reading the pipe {path} once, to learn its records and classes.")
     with _one_pass(channel) as file, contextlib.closing(_Copy(file)) as copy:
-        scan = tfrecord.scan_payloads(noted(copy), path)
+        scan = tfrecord.scan_payloads(hashing(copy), path)
     if not hashes:
         raise UsageError(f"The pipe {path} is empty. Check the channel's S3 address.")
     store: shard_stores.ScannedStore
@@ -182,7 +182,7 @@ def read(path: str) -> dict[str, Part]:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def unwrapping_errors() -> Iterator[None]:
     """Restores the short error of a pipe that failed inside tf.data, which wraps it."""
     try:
         yield

@@ -12,7 +12,7 @@ from kcv_train.errors import RunError
 
 #: How long to wait for the next FIFO to appear, or for more bytes in one.
 WAIT_SECONDS = 600.0
-#: A reader that has taken nothing for so long gives way to one that is waiting.
+#: A reader that has been idle for this long releases the channel to a waiting reader.
 IDLE_SECONDS = 2.0
 _POLL_SECONDS = 0.02
 _channels: dict[str, "Channel"] = {}
@@ -47,21 +47,21 @@ class _Fifo(io.RawIOBase):
             self._used_at = time.monotonic()
             return count
 
-    def give_way(self) -> bool:
-        """Lets go of the FIFO unless it is being read. Tells whether it is free."""
+    def release_if_idle(self) -> bool:
+        """Closes the FIFO unless it is being read. Tells whether it is free."""
         with self._lock:
             if time.monotonic() - self._used_at >= IDLE_SECONDS:
-                self._let_go()
+                self._release()
             return self._descriptor is None
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         with self._lock:
             if self._descriptor is not None:
                 os.close(self._descriptor)
                 self._descriptor = None
 
     def close(self) -> None:
-        self._let_go()
+        self._release()
         super().close()
 
 
@@ -89,7 +89,7 @@ class Channel:
     def open(self) -> io.BufferedReader:
         """Starts a pass. Reading it raises `TakenOver` if it was left idle while another waited."""
         with self._opening:
-            while self._current and not self._current.give_way():
+            while self._current and not self._current.release_if_idle():
                 time.sleep(_POLL_SECONDS)
             self._current = _Fifo(self.wait())
             self._opened += 1

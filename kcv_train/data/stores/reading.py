@@ -42,7 +42,7 @@ def read_or_empty(
     `locate` maps a chunk of numbers to what `read` takes, one by one.
 
     A graph cannot catch an error, only drop the element that raised it. So each chunk is read as a
-    small dataset, and what survives is laid over a row of empty strings.
+    small dataset, and the images that were read replace entries in a row of empty strings.
     """
 
     @plain

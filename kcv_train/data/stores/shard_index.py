@@ -30,7 +30,7 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scan:
-    """A shard's records. `labels` runs end to end, `counts` to a record; `notes` is JSON."""
+    """A shard's records. `labels` is flat, with `counts` labels per record; `notes` is JSON."""
 
     offsets: np.ndarray
     lengths: np.ndarray

@@ -179,17 +179,17 @@ def _hosts(given: Values, options: Values, channels: dict[str, Values]) -> dict[
     for path, channel in channels.items():
         if channel.get("S3DistributionType") == "ShardedByS3Key":
             raise UsageError(
-                f"{path} is ShardedByS3Key, but each host takes its own share of the whole "
+                f"{path} is ShardedByS3Key, but each host takes its own part of the whole "
                 "dataset. Make the channel FullyReplicated."
             )
     named = {"SM_HOSTS": json.dumps(hosts), "SM_CURRENT_HOST": current}
-    among = cluster.find(Config(), named, "jax")
-    assert among is not None
+    found = cluster.find(Config(), named, "jax")
+    assert found is not None
     return {
         "backend": "jax",
-        "coordinator_address": among.coordinator,
-        "num_processes": among.count,
-        "process_id": among.index,
+        "coordinator_address": found.coordinator,
+        "num_processes": found.count,
+        "process_id": found.index,
     }
 
 

@@ -47,7 +47,6 @@ def _print_table(run: "Run") -> None:
 
 def _model_folder(options: Values) -> str | None:
     """Returns the folder that is named for the model, once it is known to be usable."""
-
     asked, folder = options["model_dir"], os.environ.get("SM_MODEL_DIR")
     if not folder and asked and not is_remote(asked):
         folder = asked
@@ -86,7 +85,7 @@ def prepare(config: Config, options: Values) -> Iterator[Config]:
     for path in container.paths_in_mode(config, options, "Pipe"):
         fifos.channel(path)  # Its first FIFO may not be there yet.
     mounted = container.paths_in_mode(config, options, "FastFile")
-    with pipe.explained(), fs.object_store_mounts(mounted):
+    with pipe.unwrapping_errors(), fs.object_store_mounts(mounted):
         yield config
 
 

@@ -26,7 +26,7 @@ class EpochTable:
         cells = {
             "Epoch": f"{epoch + 1}/{self._epochs}",
             **{title: f"{logs[name]:.4f}" for name, title in _COLUMNS.items() if name in logs},
-            "rate": f"{logs['learning_rate']:.3g}",
+            "lr": f"{logs['learning_rate']:.3g}",
             "images/s": f"{logs['images_per_second']:.1f}",
         }
         titles, values = list(cells), list(cells.values())
@@ -36,7 +36,7 @@ class EpochTable:
 
 
 def per_class(predictions: Predictions) -> str:
-    """Returns the share of each class's images that are right, after a row for all of them."""
+    """Returns the fraction of each class's images that are right, after a row for all of them."""
     logits, labels = predictions.logits, predictions.labels
     classes = np.arange(len(predictions.class_names))
     if predictions.multi_label:

@@ -1,4 +1,4 @@
-"""Dispatches to callbacks, and saves and restores what they remember."""
+"""Dispatches to callbacks, and saves and restores their state."""
 
 import numbers
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _BATCH_HOOKS = ("on_batch_end", "on_train_batch_end")
 
 
 class Callbacks(keras.callbacks.CallbackList):
-    """Calls each callback in order, on this thread, and not for steps that a resume passes over.
+    """Calls each callback in order, on this thread, and not for steps that a resume skips.
 
     Args:
         first, last: The runner's own, called before and after the others. Their batch hooks get
@@ -46,7 +46,7 @@ class Callbacks(keras.callbacks.CallbackList):
             is not getattr(keras.callbacks.Callback, hook)
         }
         self._restored: dict[str, Any] = {}
-        self._passing_over = False
+        self._skipping = False
 
     def get_state(self) -> dict[str, Any]:
         return {name: _state_of(callback) for name, callback in self._stateful.items()}
@@ -65,12 +65,12 @@ class Callbacks(keras.callbacks.CallbackList):
                 vars(callback).update({key: state[key] for key in CALLBACK_STATE if key in state})
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._passing_over = self._trainer.steps_to_skip > 0
-        if not self._passing_over:
+        self._skipping = self._trainer.steps_to_skip > 0
+        if not self._skipping:
             super().on_train_batch_begin(batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._passing_over:
+        if self._skipping:
             return
         values = {name: float(value) for name, value in logs.items()} if self._wants_logs else None
         for callback in self.callbacks:
@@ -82,14 +82,14 @@ class Callbacks(keras.callbacks.CallbackList):
             callback.on_test_batch_end(batch, values)
 
 
-def require_callbacks(callbacks: Sequence[Any], rate_is_scheduled: bool) -> None:
-    set_the_rate = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
+def require_callbacks(callbacks: Sequence[Any], has_schedule: bool) -> None:
+    sets_learning_rate = (keras.callbacks.ReduceLROnPlateau, keras.callbacks.LearningRateScheduler)
     for callback in callbacks:
         if not isinstance(callback, keras.callbacks.Callback):
             raise UsageError(f"`callbacks` takes Keras callbacks. Received: {callback!r}.")
-        if rate_is_scheduled and isinstance(callback, set_the_rate):
+        if has_schedule and isinstance(callback, sets_learning_rate):
             raise UsageError(
-                f"{type(callback).__name__} cannot set a rate that follows a schedule. "
+                f"{type(callback).__name__} cannot set a learning rate that follows a schedule. "
                 'Use it with learning_rate_schedule="ReduceOnPlateau".'
             )
         if isinstance(callback, keras.callbacks.BackupAndRestore):

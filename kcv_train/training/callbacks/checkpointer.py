@@ -42,9 +42,9 @@ class Checkpointer(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         every = self._config.keep_every_epochs
-        self.save(for_good=bool(every) and (epoch + 1) % every == 0)
+        self.save(permanent=bool(every) and (epoch + 1) % every == 0)
 
-    def save(self, for_good: bool = False) -> None:
+    def save(self, permanent: bool = False) -> None:
         step = self._state.step
         if (step, self._state.epoch) == self._saved_position:
             return
@@ -53,15 +53,15 @@ class Checkpointer(keras.callbacks.Callback):
         if not all(np.isfinite(array).all() for array in weights):
             raise RunError(
                 f"The weights overflowed by step {step} and were not saved; earlier checkpoints "
-                "are whole. Start again with --fresh and a lower --initial_learning_rate."
+                "are intact. Start again with --fresh and a lower --initial_learning_rate."
             )
         job, damaged = self._job, {name: sorted(one.records) for name, one in self._damage.items()}
         data = checkpoints.encode(
             checkpoints.Checkpoint(job.record, job.state, self._callback_state(), damaged, arrays)
         )
-        for_good = for_good or self._periods() > self._saved_periods
+        permanent = permanent or self._periods() > self._saved_periods
         keep = self._config.keep_checkpoints
-        job.writer.do(lambda: checkpoints.save(job.folder.checkpoints, step, data, keep, for_good))
+        job.writer.do(lambda: checkpoints.save(job.folder.checkpoints, step, data, keep, permanent))
         self._saved_at, self._saved_periods = time.monotonic(), self._periods()
         self._saved_position = (step, self._state.epoch)
 

@@ -16,7 +16,7 @@ _STEPS_BETWEEN_POLLS = 10
 
 
 class Interrupted(BaseException):
-    """Raised between steps, where the run's state is whole and can be saved."""
+    """Raised between steps, where the run's state is consistent and can be saved."""
 
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number

@@ -1,4 +1,4 @@
-"""TensorBoardWriter for TensorBoard, laid out as Keras's own callback does."""
+"""Writes TensorBoard events, in the same layout as Keras's own callback."""
 
 import contextlib
 import re
@@ -53,8 +53,9 @@ class TensorBoardWriter(keras.callbacks.Callback):
         for column, value in row.items():
             part, _, name = re.sub("^val_", "validation/", column).rpartition("/")
             parts.setdefault(part or "train", {})[f"epoch_{name}"] = value
-        for role in self._trainer.step.updater.active if self._job.config.histograms else ():
-            parts["train"][role.weight.path] = self._trainer.copy_of(role.weight).ravel()
+        if self._job.config.histograms:
+            for param in self._trainer.step.updater.active:
+                parts["train"][param.weight.path] = self._trainer.copy_of(param.weight).ravel()
         for part, values in parts.items():
             self.write(part, values, epoch + 1)
 
@@ -64,11 +65,11 @@ class TensorBoardWriter(keras.callbacks.Callback):
                 with contextlib.suppress(tf.errors.OpError):
                     writer.close()
 
-        with contextlib.suppress(RunError):  # The runner hears of a failed upload anyway.
+        with contextlib.suppress(RunError):  # The runner reports a failed upload anyway.
             self._job.writer.do(close_all)
 
     def write(self, part: str, given: dict[str, Any], step: int) -> None:
-        """Numbers become scalars, batches of pictures images, and other arrays histograms."""
+        """Logs numbers as scalars, image batches as images, and other arrays as histograms."""
         folder = fs.join(self._job.folder.tensorboard, part)
         values = {name: np.asarray(value) for name, value in given.items()}
 

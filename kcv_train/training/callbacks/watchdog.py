@@ -1,4 +1,4 @@
-"""Ends a run that must not go on: it has diverged, its data is unreadable or its folder is lost."""
+"""Stops a run that has diverged, cannot read its data or has lost the lock on its folder."""
 
 import math
 from collections.abc import Sequence
@@ -38,9 +38,8 @@ class Watchdog(keras.callbacks.Callback):
             logs["loss"] = math.nan  # The mean of no steps, which Keras gives as 0.
         limit = MOST_SKIPPED_IN_A_ROW
         if epoch + 1 == self.params["epochs"] and not self._scaled:
-            limit = min(
-                limit, self.params["steps"], self._steps
-            )  # A short run must not end as a success.
+            # A short run that skipped every step must not end as a success.
+            limit = min(limit, self.params["steps"], self._steps)
         self._check(self._previous, limit)
 
     def _check(self, health: dict[str, Tensor], limit: int) -> None:

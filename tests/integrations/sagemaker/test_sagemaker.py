@@ -529,7 +529,7 @@ def test_a_pipe_that_fails_later_gives_a_short_error(
     feed(tmp_path / "train", [b"".join(TRAIN), *later])
     dataset = piped(tmp_path / "train").store.read_shard(tf.constant(0))
     monkeypatch.setattr(fifos, "WAIT_SECONDS", 60 if later else 0.3)
-    with pytest.raises(RunError, match=f"^{message}[^\n]*$"), pipe.explained():
+    with pytest.raises(RunError, match=f"^{message}[^\n]*$"), pipe.unwrapping_errors():
         list(dataset)
 
 

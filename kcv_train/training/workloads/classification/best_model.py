@@ -15,7 +15,7 @@ class BestModel(EpochFiles):
     """Also writes `best.keras` and the best weights.
 
     `best.keras` carries its own score, so it is safe even from a run that resumes from an older
-    checkpoint and takes another course.
+    checkpoint and then trains differently.
 
     Attributes:
         predictions: The best epoch's, if this process validated it.

@@ -123,9 +123,9 @@ class ClassifierWorkload(Workload):
         )
         if job.checkpoint and (epochs := job.checkpoint.record.length) != config.epochs:
             effect = (
-                "The learning rate goes on from where it was."
+                "The learning rate continues from where it was."
                 if learning_rate.on_plateau(config)
-                else "The warm-up and the decay are laid out anew over that length, so the "
+                else "The warm-up and the decay are recomputed for that length, so the "
                 "learning rate jumps to the new curve's value at this step."
             )
             log.info(

@@ -31,12 +31,12 @@ class Task:
     summaries: Measure | None
 
     def checked(self) -> "Task":
-        """Checks what can be told without a backend, and returns the task with plain values."""
+        """Checks what can be checked without a backend, and returns the task with plain values."""
         steps = parsers.checked(parsers.integer(1), self.steps, "steps")
         period = parsers.checked(parsers.integer(1), self.steps_per_epoch, "steps_per_epoch")
-        rate = self.learning_rate
-        if not callable(rate):
-            rate = parsers.checked(parsers.number(above=True), rate, "learning_rate")
+        lr = self.learning_rate
+        if not callable(lr):
+            lr = parsers.checked(parsers.number(above=True), lr, "learning_rate")
         sets = named(self.evaluation, "evaluation")
         if not callable(self.model) or hasattr(type(self.model), "layers"):
             raise UsageError(
@@ -44,13 +44,13 @@ class Task:
                 "the right devices: model=lambda: MyModel()."
             )
         return dataclasses.replace(
-            self, steps=steps, steps_per_epoch=period, learning_rate=rate, evaluation=sets
+            self, steps=steps, steps_per_epoch=period, learning_rate=lr, evaluation=sets
         )
 
     def weighted_losses(self) -> dict[str, tuple[Measure, Any]]:
         """Returns each loss with its weight. Call it inside the strategy's scope, once."""
         losses = {}
-        for name, loss in named(_made(self.losses), "losses").items():
+        for name, loss in named(_call_if_function(self.losses), "losses").items():
             pair = tuple(loss) if isinstance(loss, tuple | list) else (loss, 1.0)
             weighted = len(pair) == 2 and (callable(pair[1]) or isinstance(pair[1], numbers.Real))
             if not (weighted and callable(pair[0])):
@@ -64,7 +64,7 @@ class Task:
         return losses
 
     def measures(self) -> dict[str, Measure]:
-        metrics = named(_made(self.metrics or {}), "metrics")
+        metrics = named(_call_if_function(self.metrics or {}), "metrics")
         for name, metric in metrics.items():
             if not callable(metric) or hasattr(metric, "update_state"):
                 raise UsageError(
@@ -74,7 +74,7 @@ class Task:
         return metrics
 
 
-def _made(given: Any) -> Any:
+def _call_if_function(given: Any) -> Any:
     return given() if callable(given) else given
 
 

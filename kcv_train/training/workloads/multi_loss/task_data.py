@@ -61,18 +61,18 @@ class TrainingData:
         rows = self.batch_size // self._hosts.count
         mine = slice(self._hosts.index * rows, (self._hosts.index + 1) * rows)
 
-        def share(step: tf.Tensor, batch: _Batch) -> Any:
+        def host_slice(step: tf.Tensor, batch: _Batch) -> Any:
             steps = tf.fill([rows], tf.cast(step, tf.int32))
             return {name: value[mine] for name, value in batch.items()}, steps, tf.ones([rows])
 
         # A pass's last, short batch is filled from the next pass.
         batches = self._source(start).repeat().rebatch(self.batch_size, drop_remainder=True)
         batches = batches.skip(0 if self.seeks else start).enumerate(start)
-        return batches.map(share).prefetch(2).with_options(_options())
+        return batches.map(host_slice).prefetch(2).with_options(_options())
 
 
 class EvaluationData:
-    """Each batch is filled up to a multiple of the replicas with rows of weight 0."""
+    """Each batch is padded to a multiple of the replicas with rows of weight 0."""
 
     def __init__(self, name: str, data: Any, hosts: Hosts, replicas: int) -> None:
         what = f"The evaluation set {name!r}"
@@ -87,11 +87,11 @@ class EvaluationData:
         return known if known > 0 else sum(1 for _ in self._data)
 
     def at_step(self, step: int) -> _Dataset:
-        def share(batch: _Batch) -> Any:
+        def host_slice(batch: _Batch) -> Any:
             count = _rows(batch)
             rows = -(-count // self._replicas) * self._replicas // self._hosts.count
             mine = tf.range(rows) + self._hosts.index * rows
             inputs = {name: tf.gather(value, mine % count) for name, value in batch.items()}
             return inputs, tf.fill([rows], step), tf.cast(mine < count, tf.float32)
 
-        return self._data.map(share).prefetch(2).with_options(_options())
+        return self._data.map(host_slice).prefetch(2).with_options(_options())

@@ -15,14 +15,23 @@ class Evaluations(keras.callbacks.Callback):
     """Ends the run at its last step, and adds SET/NAME to each epoch's logs."""
 
     def __init__(
-        self, fitting: Fitting, task: Task, sets: dict[str, EvaluationData], firsts: dict[str, Any]
+        self,
+        fitting: Fitting,
+        task: Task,
+        sets: dict[str, EvaluationData],
+        first_batches: dict[str, Any],
     ) -> None:
         super().__init__()
         self._job, self._trainer, self._fitting = fitting.job, fitting.trainer, fitting
-        self._task, self._sets, self._firsts, self._state = task, sets, firsts, fitting.job.state
+        self._task, self._sets, self._first_batches, self._state = (
+            task,
+            sets,
+            first_batches,
+            fitting.job.state,
+        )
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._state.step == self._task.steps:  # Only the evaluation was cut off.
+        if self._state.step == self._task.steps:  # Only the evaluation was interrupted.
             self._trainer.skip_epoch(self._task.steps_per_epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -42,10 +51,12 @@ class Evaluations(keras.callbacks.Callback):
         shown = {
             "train": {f"weight_{k}": w for k, w in objective.weights_at(np.int32(step)).items()}
         }
-        for name, batch in self._firsts.items() if self._task.summaries else ():
-            batch = keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
-            with trainer.averaged():
-                values = self._task.summaries(batch, call(trainer.network, batch, False))  # type: ignore[misc]
-            shown.setdefault(name, {}).update(values)
-        for name, values in shown.items() if self._job.hosts.is_chief else ():
-            write(name, values, epoch + 1)
+        if self._task.summaries:
+            for name, batch in self._first_batches.items():
+                batch = keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
+                with trainer.averaged():
+                    values = self._task.summaries(batch, call(trainer.network, batch, False))
+                shown.setdefault(name, {}).update(values)
+        if self._job.hosts.is_chief:
+            for name, values in shown.items():
+                write(name, values, epoch + 1)

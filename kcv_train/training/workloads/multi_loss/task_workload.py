@@ -48,40 +48,42 @@ class TaskWorkload(Workload):
         self._data = data = TrainingData(task.data, hosts)
         if data.batch_size % (replicas := devices.plan.replicas):
             raise UsageError(
-                f"Batches of {data.batch_size} cannot be shared among {replicas} devices. Batch "
+                f"Batches of {data.batch_size} cannot be split across {replicas} devices. Batch "
                 f'`data` by a multiple of {replicas}, or give strategy="single".'
             )
         self._sets = {
             k: EvaluationData(k, each, hosts, replicas) for k, each in task.evaluation.items()
         }
-        self._firsts = {"train": data.first} | {k: each.first for k, each in self._sets.items()}
+        self._first_batches = {"train": data.first} | {
+            k: each.first for k, each in self._sets.items()
+        }
         with devices.in_effect():
             with devices.strategy.scope():
                 self.network = _built(task, config, data.first)
                 parts = task.weighted_losses(), task.measures()
             self.objective = MultiLossObjective(*parts)
-            task_checks.try_out(self.network, self.objective, task.summaries, self._firsts)
-        self.learning_rate = rate = task.learning_rate
-        first_rate = float(rate(0) if callable(rate) else rate)
-        self.resolved = ResolvedSettings(data.batch_size, first_rate, task.steps_per_epoch)
+            task_checks.try_out(self.network, self.objective, task.summaries, self._first_batches)
+        self.learning_rate = lr = task.learning_rate
+        first_lr = float(lr(0) if callable(lr) else lr)
+        self.resolved = ResolvedSettings(data.batch_size, first_lr, task.steps_per_epoch)
 
     def describe(self) -> dict[str, Any]:
         """What must stay the same when the run is resumed; `steps` may grow."""
         task, data, network, losses = self._task, self._data, self.network, self.objective
-        rate = task.learning_rate
-        if callable(rate):
-            if not isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        lr = task.learning_rate
+        if callable(lr):
+            if not isinstance(lr, keras.optimizers.schedules.LearningRateSchedule):
                 raise UsageError(
-                    f"`learning_rate` is a number or a Keras schedule. Received: {rate!r}."
+                    f"`learning_rate` is a number or a Keras schedule. Received: {lr!r}."
                 )
-            rate = [
-                type(rate).__name__,
-                *(f"{float(rate(step)):.4g}" for step in (0, 10**2, 10**4)),
+            lr = [
+                type(lr).__name__,
+                *(f"{float(lr(step)):.4g}" for step in (0, 10**2, 10**4)),
             ]
         facts = {
             "steps": task.steps,
             "steps_per_epoch": task.steps_per_epoch,
-            "learning_rate": rate,
+            "learning_rate": lr,
             "parameters": network.count_params(),
             "batch": {name: value.shape for name, value in data.first.items()},
             "losses and metrics": [metric.name for metric in losses.metrics],
@@ -107,13 +109,16 @@ class TaskWorkload(Workload):
             )
         fitting.fit(
             self._data.from_step(start),
-            first=[Evaluations(fitting, self._task, self._sets, self._firsts), fitting.timer],
+            first=[
+                Evaluations(fitting, self._task, self._sets, self._first_batches),
+                fitting.timer,
+            ],
             stateful=self._callbacks,
             files=EpochFiles(fitting.job, fitting.trainer, {}),
         )
 
     def finish(self, job: Job, trainer: Trainer) -> Results:
-        """Builds the final model anew, on one device and in float32, and exports it."""
+        """Rebuilds the final model, on one device and in float32, and exports it."""
         with job.devices.in_effect(), trainer.averaged():
             weights = [trainer.copy_of(weight) for weight in self.network.weights]
         self.network = _built(self._task, self.config, self._data.first)
@@ -171,7 +176,7 @@ def _signature(network: keras.Model, data: TrainingData) -> list[Any] | None:
     def runs_on(names: list[str]) -> bool:
         try:
             network({name: keras.ops.convert_to_tensor(data.first[name][:2]) for name in names})
-        except Exception:  # Whatever the model raises for want of an entry.
+        except Exception:  # Whatever the model raises when an entry is missing.
             return False
         return True
 
