@@ -16,7 +16,7 @@ import time
 from typing import Any, NamedTuple
 
 import flowers as flower_photos
-from contenders.ours import settle_as_command
+from contenders.ours import set_up_as_command
 
 import kcv_train
 
@@ -63,7 +63,7 @@ def pooled_net(shape: tuple[int, int, int], classes: int) -> Any:
 
 def run(settings: dict[str, Any]) -> Result:
     start = time.perf_counter()
-    settle_as_command()
+    set_up_as_command()
     if settings.get("antialias"):
         from kcv_train.data.images.views import TrainingView
 

@@ -28,16 +28,16 @@ BLOCK = 100
 def write_block(root: pathlib.Path, block: int) -> None:
     """Writes 90 training and 10 validation images of one class. One of the latter is a leak."""
     rng = np.random.default_rng(block)
-    pictures = [
+    images = [
         Image.fromarray(patches).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
         for patches in rng.integers(0, 256, (BLOCK, 6, 6, 3), dtype=np.uint8)
     ]
-    pictures[1:90:20] = [Image.new("RGB", (SIDE, SIDE))] * 5
-    pictures[-1] = pictures[0].resize((SIDE * 3 // 4, SIDE * 3 // 4))
-    for number, picture in enumerate(pictures):
+    images[1:90:20] = [Image.new("RGB", (SIDE, SIDE))] * 5
+    images[-1] = images[0].resize((SIDE * 3 // 4, SIDE * 3 // 4))
+    for number, image in enumerate(images):
         folder = root / ("train" if number < 90 else "validation") / f"class{block % CLASSES}"
         folder.mkdir(parents=True, exist_ok=True)
-        picture.save(folder / f"{block}_{number}.jpg", quality=85)
+        image.save(folder / f"{block}_{number}.jpg", quality=85)
 
 
 def measure(root: str) -> tuple[float, float, int]:

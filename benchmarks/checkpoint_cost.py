@@ -1,4 +1,4 @@
-"""Runs `kcv-train train` with the given flags, and prints the share of `fit()` spent saving.
+"""Runs `kcv-train train` with the given flags, and prints the fraction of `fit()` spent saving.
 
 python benchmarks/checkpoint_cost.py --recipe imagenet --model_name ResNet50V2 --data RECORDS
 """
@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-from contenders.ours import settle_as_command
+from contenders.ours import set_up_as_command
 
 from kcv_train.cli.main import run
 
@@ -31,7 +31,7 @@ def time_calls(owner: type, method: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    settle_as_command()
+    set_up_as_command()
     from kcv_train.training.callbacks.checkpointer import Checkpointer
     from kcv_train.training.callbacks.epoch_files import EpochFiles
     from kcv_train.training.fitting import Fitting

@@ -37,7 +37,7 @@ def steps(name: str, side: int, count: int) -> dict[str, Callable[[], Any]]:
     groups = (model.trainable_variables, model.non_trainable_variables, optimizer.variables)
     state = [[variable.value for variable in group] for group in groups]
 
-    # Smooth pictures: their histograms have the peaks that make counting levels slow on a GPU.
+    # Smooth images: their histograms have the peaks that make counting levels slow on a GPU.
     coarse = np.random.default_rng(0).uniform(0, 255, (count, 4, 4, 3))
     pixels = jax.image.resize(coarse, (count, side, side, 3), "linear").astype("uint8")
     labels, noise = jax.nn.one_hot(np.arange(count), _CLASSES), layers._KerasNoise(None)
@@ -68,7 +68,7 @@ def steps(name: str, side: int, count: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def rate(work: Callable[[], Any], seconds: float) -> float:
+def steps_per_second(work: Callable[[], Any], seconds: float) -> float:
     done, start = 0, time.perf_counter()
     while not done or time.perf_counter() - start < seconds:
         jax.block_until_ready(work())
@@ -89,11 +89,14 @@ def main() -> None:
     keras.config.set_dtype_policy(options.precision)
     works = steps(options.model_name, options.image_size, options.batch_size)
     for work in works.values():
-        rate(work, 0)
+        steps_per_second(work, 0)
     rounds = [
-        [rate(work, options.seconds) for work in works.values()] for _ in range(options.rounds)
+        [steps_per_second(work, options.seconds) for work in works.values()]
+        for _ in range(options.rounds)
     ]
-    medians = [options.batch_size * statistics.median(rates) for rates in zip(*rounds, strict=True)]
+    medians = [
+        options.batch_size * statistics.median(speeds) for speeds in zip(*rounds, strict=True)
+    ]
     print(f"{jax.devices()[0].device_kind}, {vars(options)}")
     for name, median in zip(works, medians, strict=True):
         print(f"{name}: {median:.1f} images/s, {median / medians[0]:.2f} of the step's")

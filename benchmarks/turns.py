@@ -89,7 +89,7 @@ class _Process:
 
 def race(entries: Mapping[str, Entry], rounds: int, seconds: float) -> dict[str, float]:
     """Prints a table of each contender's images/s, and returns the medians."""
-    rates: dict[str, list[float]] = {name: [] for name in entries}
+    speeds: dict[str, list[float]] = {name: [] for name in entries}
     with contextlib.ExitStack() as stack:
         processes = {
             name: stack.enter_context(contextlib.closing(_Process(entry)))
@@ -99,11 +99,11 @@ def race(entries: Mapping[str, Entry], rounds: int, seconds: float) -> dict[str,
             list(pool.map(lambda process: process.measure(0.1), processes.values()))
         for _ in range(rounds):
             for name, process in processes.items():
-                rates[name].append(process.measure(seconds))
-                print(f"{name}: {rates[name][-1]:.1f} images/s", file=sys.stderr)
-    medians = {name: statistics.median(values) for name, values in rates.items()}
+                speeds[name].append(process.measure(seconds))
+                print(f"{name}: {speeds[name][-1]:.1f} images/s", file=sys.stderr)
+    medians = {name: statistics.median(values) for name, values in speeds.items()}
     print("\n| Contender | Median images/s | Range |\n|---|---|---|")
-    for name, values in rates.items():
+    for name, values in speeds.items():
         print(f"| {name} | {medians[name]:.4g} | {min(values):.4g}-{max(values):.4g} |", flush=True)
     return medians
 

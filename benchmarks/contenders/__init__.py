@@ -16,7 +16,7 @@ RATE = 10 / 11
 #: GluonCV's augmentation.
 GLUON_AREA = (0.08, 1.0)
 GLUON_JITTER = 0.4
-#: Training: SGD's rate and momentum, and the label smoothing.
+#: Training: SGD's learning rate and momentum, and the label smoothing.
 LEARNING_RATE, MOMENTUM, SMOOTHING = 0.01, 0.9, 0.1
 CORES = len(os.sched_getaffinity(0))
 

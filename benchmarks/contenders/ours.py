@@ -75,14 +75,14 @@ def bare_fit(
         model.fit(constant, steps_per_epoch=10**6, callbacks=[callback], shuffle=False, verbose=0)
 
 
-def settle_as_command() -> None:
+def set_up_as_command() -> None:
     """Gives this process the kernels that the command gets. Call it before Keras is imported."""
     backend.owns_process = True
     backend.select(kcv_train.Config(), training=True)
 
 
 def _ticking(tick: Tick, batch_size: int) -> Any:
-    settle_as_command()
+    set_up_as_command()
     import keras
 
     class Ticking(keras.callbacks.Callback):

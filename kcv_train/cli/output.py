@@ -28,7 +28,7 @@ def require_usable(path: str) -> None:
             start = file.read(512)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Change `output`.") from None
-    # Such as a dataset's labels, or the first picture after `--output *.jpg`.
+    # Such as a dataset's labels, or the first image after `--output *.jpg`.
     if start and not start.startswith(_OUR_STARTS):
         raise UsageError(
             f"{path} holds something other than predictions, and would be overwritten. "

@@ -10,7 +10,7 @@ from kcv_train.cli.flags import Flag
 def _report(given: dict[str, Any], *runs: str) -> int:
     from kcv_train.reporting import reporter
 
-    output.write([reporter.write(runs, given.get("output"), spare_accelerators=True)])
+    output.write([reporter.write(runs, given.get("output"), cpu_if_running=True)])
     return 0
 
 

@@ -57,13 +57,13 @@ def evaluate(
     )
     reading = dict(chosen.reading)
     usual = loaded.settings.get("max_damaged_fraction", Config().max_damaged_fraction)
-    most_damaged = reading.pop("max_damaged_fraction", usual)
+    max_damaged = reading.pop("max_damaged_fraction", usual)
     images = eval_data.select(loaded, data, split, **reading)
     log.info(f"Scoring {printable(images.about)}: {plural(len(images.split), 'image')}.")
     seen = eval_data.seen(loaded, images)
     _warn_of_training_images(images, seen, from_hub)
 
-    damage = Damage(images.split, most_damaged)
+    damage = Damage(images.split, max_damaged)
     predictions = scoring.score(loaded, images.split, chosen.batch_size, flip, damage=damage)
     scores = metrics.measure(predictions, loaded.temperature)
     if not math.isfinite(scores["loss"]):
@@ -94,11 +94,11 @@ def _warn_of_training_images(images: "Selection", seen: dict[str, int] | None, h
     count = len(images.split)
     if seen and seen["train"]:
         some = "these images" if seen["train"] == count else f"{seen['train']:,} of these images"
-        log.warn(f"The model was trained on {some}, so the figures flatter it.")
+        log.warn(f"The model was trained on {some}, so the scores are too high.")
     elif seen is None and not hub and images.split.name in ("train", "all"):
         log.info(
-            "There is no telling whether the model was trained on these images. If it was, the "
-            "figures flatter it."
+            "It is unknown whether the model was trained on these images. If it was, the "
+            "scores are too high."
         )
 
 
@@ -131,5 +131,5 @@ def _compare_with_log(classifier: "Classifier", scores: dict[str, Any]) -> None:
         here = precision.mixed_policy(classifier.model) or "float32"
         log.info(
             f"Training logged val_loss {logged['val_loss']:.4f} for these images. It used a loss "
-            f"of your own, or other arithmetic than the {here} used here."
+            f"of your own, or another precision than the {here} used here."
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from kcv_train.utils.text import plural, printable
 
-_MOST_CLASSES, _MOST_IN_MATRIX, _WORST = 30, 12, 10
+_MAX_LISTED, _MAX_PRINTED_MATRIX, _WORST = 30, 12, 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -25,7 +25,7 @@ class Evaluation:
         calibration_error: The expected calibration error, after the temperature, over the bins of
             `reliability`. `uncalibrated_error` is the same before it.
         temperature_fitted_here: Whether the temperature was fitted on any of these images, which
-            flatters the calibrated figures. None if that is unknown.
+            makes the calibrated scores optimistic. None if that is unknown.
         per_class: Each class's name, precision, recall, f1 and support.
         confusion: Counts, `[true, predicted]`; for multi-label, `[class, true, predicted]`.
     """
@@ -131,9 +131,9 @@ def _calibration(result: Evaluation) -> str:
 
 def _classes(result: Evaluation, per_class: bool) -> list[str]:
     chosen, title = result.per_class, []
-    if not per_class and len(chosen) > _MOST_CLASSES:
+    if not per_class and len(chosen) > _MAX_LISTED:
         chosen = [row for row in chosen if row["support"]]
-        if len(chosen) > _MOST_CLASSES:
+        if len(chosen) > _MAX_LISTED:
             title = [f"The worst {_WORST} of {len(chosen):,} classes; --per_class lists all."]
             chosen = sorted(chosen, key=lambda row: (row["f1"], -row["support"]))[:_WORST]
     columns = {"Precision": "precision", "Recall": "recall", "F1": "f1"}
@@ -153,14 +153,18 @@ def _confusion(result: Evaluation) -> list[str]:
     if result.multi_label:
         return []
     names, counts = [row["name"] for row in result.per_class], result.confusion
-    if len(names) <= _MOST_IN_MATRIX:
+    if len(names) <= _MAX_PRINTED_MATRIX:
         numbers = [f"({index})" for index in range(len(names))]
         rows = [
             [f"{number} {name}", *map(str, row)]
             for number, name, row in zip(numbers, names, counts.tolist(), strict=True)
         ]
         return _table([["True \\ predicted", *numbers], *rows])
-    pairs = [(true, said) for true, said in np.argwhere(counts).tolist() if true != said]
+    pairs = [
+        (true, predicted) for true, predicted in np.argwhere(counts).tolist() if true != predicted
+    ]
     pairs = sorted(pairs, key=lambda pair: -counts[pair])[:_WORST]
-    rows = [[names[true], names[said], f"{counts[true, said]:,}"] for true, said in pairs]
-    return _table([["Most confused", "Taken for", "Images"], *rows], left=2) if rows else []
+    rows = [
+        [names[true], names[predicted], f"{counts[true, predicted]:,}"] for true, predicted in pairs
+    ]
+    return _table([["Most confused", "Predicted as", "Images"], *rows], left=2) if rows else []

@@ -43,14 +43,14 @@ def _classes(part: Part, used: list[int], classifier: Classifier, base: int | No
     """Returns the model's class for each label that the part uses."""
     labels, names, find = part.labels, classifier.class_names, _finder(classifier.class_names)
     texts = [[naming.get(value, str(value)) for value in used] for naming in labels.namings]
-    in_words = [each for each in texts if not _are_numbers(each)]
-    attempts = [[find(text) for text in each] for each in in_words]
+    textual = [each for each in texts if not _are_numbers(each)]
+    attempts = [[find(text) for text in each] for each in textual]
     for found in attempts:
         if None not in found:
             if base is not None:
                 log.warn(f"--label_base {base} has no effect: the classes are matched by name.")
             return [index for index in found if index is not None]
-    if not in_words:
+    if not textual:
         if labels.numbered and labels.declared is None:
             return _by_number(part, used, used, classifier, base)
         if base is None and all(text in names for text in texts[0]):
@@ -60,28 +60,28 @@ def _classes(part: Part, used: list[int], classifier: Classifier, base: int | No
         log.info("The data and the model name their classes differently, so numbers match them.")
         return _by_number(part, used, used, classifier, base)
     if not classifier.named and len(used) == len(names):
-        order = sorted(in_words[0])
+        order = sorted(textual[0])
         log.info(f"Assuming that the model's outputs are in sorted order: {_some(order)}.")
-        return [order.index(text) for text in in_words[0]]
+        return [order.index(text) for text in textual[0]]
     best = min(range(len(attempts)), key=lambda each: attempts[each].count(None))
-    raise _unknown(part, used, in_words[best], attempts[best], classifier)
+    raise _unknown(part, used, textual[best], attempts[best], classifier)
 
 
 def _are_numbers(names: Iterable[str]) -> bool:
     return all(map(_NUMBER.fullmatch, names))
 
 
-def _loosely(name: str) -> str:
+def _normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _finder(names: Sequence[str]) -> Callable[[str], int | None]:
-    """Looks a name up as it is; then without case, or among "cat, true cat"; then as a synset."""
+    """Looks a name up as it is; then without case, or within "cat, true cat"; then as a synset."""
     exact, loose = {name: index for index, name in enumerate(names)}, collections.defaultdict(set)
     imagenet = synsets.is_imagenet(names)
     for index, name in enumerate(names):
         for spelling in (name, *(name.split(",") if imagenet else ())):
-            loose[_loosely(spelling)].add(index)
+            loose[_normalized(spelling)].add(index)
 
     # A thousand classes that have only numbers are ImageNet's, if the data is.
     takes_synsets = imagenet or (len(names) == synsets.CLASSES and _are_numbers(names))
@@ -89,7 +89,7 @@ def _finder(names: Sequence[str]) -> Callable[[str], int | None]:
     def find(name: str) -> int | None:
         if name in exact:
             return exact[name]
-        if len(alike := loose.get(_loosely(name), set())) == 1:
+        if len(alike := loose.get(_normalized(name), set())) == 1:
             return min(alike)
         return synsets.number_of(name) if takes_synsets else None
 
@@ -107,8 +107,8 @@ def _names_cannot_match(
         return True
     # The run replaced its data's names with the user's, or never had any.
     renamed = classifier.settings.get("class_names")
-    strange = all(index is None for found in attempts for index in found)
-    return _are_numbers(names) or bool(renamed and strange)
+    unrelated = all(index is None for found in attempts for index in found)
+    return _are_numbers(names) or bool(renamed and unrelated)
 
 
 def _by_number(

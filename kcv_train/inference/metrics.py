@@ -15,7 +15,7 @@ _BLOCK_VALUES = 2**21
 
 
 def blocks(predictions: Predictions) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields float64 logits and boolean label rows, so few at a time that copies are cheap."""
+    """Yields float64 logits and boolean label rows, in blocks small enough to copy."""
     classes = len(predictions.class_names)
     rows = max(1, _BLOCK_VALUES // classes)
     for start in range(0, len(predictions.labels), rows):
@@ -36,9 +36,9 @@ def probabilities(logits: np.ndarray, multi_label: bool, temperature: float = 1.
 
 def wilson_interval(hits: int, count: int) -> list[float]:
     """Returns the 95% Wilson score interval of a proportion."""
-    centre = hits + _Z95**2 / 2
-    reach = _Z95 * math.sqrt(hits * (count - hits) / count + _Z95**2 / 4)
-    low, high = ((centre + side * reach) / (count + _Z95**2) for side in (-1, 1))
+    center = hits + _Z95**2 / 2
+    radius = _Z95 * math.sqrt(hits * (count - hits) / count + _Z95**2 / 4)
+    low, high = ((center + side * radius) / (count + _Z95**2) for side in (-1, 1))
     return [low if hits else 0.0, high if hits < count else 1.0]
 
 
@@ -59,7 +59,7 @@ def cross_entropy(
 
 
 def measure(predictions: Predictions, temperature: float = 1.0) -> dict[str, Any]:
-    """Returns every measure; all are plain Python values but `confusion`.
+    """Returns every metric; all are plain Python values but `confusion`.
 
     `loss` is the plain cross-entropy of the logits. The temperature changes only
     `calibrated_loss`, `calibration_error` and `reliability`.
@@ -83,7 +83,7 @@ def measure(predictions: Predictions, temperature: float = 1.0) -> dict[str, Any
         "calibration_error": _calibration_error(reliability),
         "uncalibrated_error": _calibration_error(before),
         "reliability": reliability,
-        **(_of_tags if predictions.multi_label else _of_classes)(predictions),
+        **(_multi_label_metrics if predictions.multi_label else _single_label_metrics)(predictions),
     }
 
 
@@ -102,12 +102,16 @@ def _reliability(predictions: Predictions, temperature: float) -> list[dict[str,
     """Bins each example's top probability or, for multi-label data, every probability."""
     sums = np.zeros((3, BINS))
     for logits, truth in blocks(predictions):
-        stated = np.nan_to_num(probabilities(logits, predictions.multi_label, temperature))
+        confidence = np.nan_to_num(probabilities(logits, predictions.multi_label, temperature))
         if not predictions.multi_label:
             chosen = logits.argmax(1)[:, None]
-            stated, truth = (np.take_along_axis(each, chosen, 1) for each in (stated, truth))
-        bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], stated.ravel())
-        sums += [np.bincount(bins, each, BINS) for each in (None, stated.ravel(), truth.ravel())]
+            confidence, truth = (
+                np.take_along_axis(each, chosen, 1) for each in (confidence, truth)
+            )
+        bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], confidence.ravel())
+        sums += [
+            np.bincount(bins, each, BINS) for each in (None, confidence.ravel(), truth.ravel())
+        ]
     return [
         {"confidence": confidence / count, "accuracy": hits / count, "count": int(count)}
         for count, confidence, hits in sums.T.tolist()
@@ -120,7 +124,7 @@ def _calibration_error(bins: list[dict[str, float]]) -> float:
     return gaps / sum(each["count"] for each in bins)
 
 
-def _share(part: Any, whole: Any) -> Any:
+def _fraction(part: Any, whole: Any) -> Any:
     return part / np.maximum(whole, 1)
 
 
@@ -128,9 +132,9 @@ def _per_class(
     names: tuple[str, ...], hits: np.ndarray, chosen: np.ndarray, support: np.ndarray
 ) -> list[dict[str, Any]]:
     columns = {
-        "precision": _share(hits, chosen).tolist(),
-        "recall": _share(hits, support).tolist(),
-        "f1": _share(2 * hits, chosen + support).tolist(),
+        "precision": _fraction(hits, chosen).tolist(),
+        "recall": _fraction(hits, support).tolist(),
+        "f1": _fraction(2 * hits, chosen + support).tolist(),
         "support": support.tolist(),
     }
     return [
@@ -144,7 +148,7 @@ def _mean_of_present(per_class: list[dict[str, Any]], key: str) -> float:
     return sum(values) / max(len(values), 1)
 
 
-def _of_classes(predictions: Predictions) -> dict[str, Any]:
+def _single_label_metrics(predictions: Predictions) -> dict[str, Any]:
     names, labels = predictions.class_names, predictions.labels
     chosen = predictions.logits.argmax(1)
     confusion = np.zeros((len(names), len(names)), np.int32)
@@ -159,23 +163,23 @@ def _of_classes(predictions: Predictions) -> dict[str, Any]:
     }
 
 
-def _of_tags(predictions: Predictions) -> dict[str, Any]:
-    truth, said = predictions.labels > 0, predictions.logits > 0
-    hits, chosen, support = (truth & said).sum(0), said.sum(0), truth.sum(0)
+def _multi_label_metrics(predictions: Predictions) -> dict[str, Any]:
+    truth, predicted = predictions.labels > 0, predictions.logits > 0
+    hits, chosen, support = (truth & predicted).sum(0), predicted.sum(0), truth.sum(0)
     absent = len(truth) - support
     rejected = absent - (chosen - hits)
     per_class = _per_class(predictions.class_names, hits, chosen, support)
     for index, row in enumerate(per_class):
         row["average_precision"] = _average_precision(truth[:, index], predictions.logits[:, index])
     sides = (support > 0).astype(int) + (absent > 0)
-    balanced = (_share(hits, support) + _share(rejected, absent)) / sides
+    balanced = (_fraction(hits, support) + _fraction(rejected, absent)) / sides
     cells = np.stack([rejected, chosen - hits, support - hits, hits], 1)
     return {
-        "balanced_accuracy": float(_share(balanced[support > 0].sum(), (support > 0).sum())),
+        "balanced_accuracy": float(_fraction(balanced[support > 0].sum(), (support > 0).sum())),
         "map": _mean_of_present(per_class, "average_precision"),
         # Over all classes, as training logs it.
         "f1": sum(row["f1"] for row in per_class) / len(per_class),
-        "micro_f1": float(_share(2 * hits.sum(), chosen.sum() + support.sum())),
+        "micro_f1": float(_fraction(2 * hits.sum(), chosen.sum() + support.sum())),
         "per_class": per_class,
         "confusion": cells.reshape(-1, 2, 2).astype(np.int32),
     }
@@ -186,4 +190,4 @@ def _average_precision(truth: np.ndarray, scores: np.ndarray) -> float:
     positives = np.sort(scores[truth])
     found = len(positives) - np.searchsorted(positives, positives)
     taken = len(scores) - np.searchsorted(np.sort(scores), positives)
-    return float(_share((found / taken).sum(), len(positives)))
+    return float(_fraction((found / taken).sum(), len(positives)))

@@ -1,4 +1,4 @@
-"""What a model said about a split."""
+"""A model's outputs for a split."""
 
 import dataclasses
 

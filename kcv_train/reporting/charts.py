@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from kcv_train.reporting import formatting
 
 Point = tuple[float, float]
-#: Points of one line, and of all lines of a chart.
-_MOST_POINTS, _MOST_IN_ALL = 1000, 6000
+_MAX_LINE_POINTS, _MAX_CHART_POINTS = 1000, 6000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Chart:
     """Lines over epochs or steps.
 
     Attributes:
-        fraction: The values are shares, shown in percent.
+        fraction: The values are fractions, shown in percent.
         mark: A place along the x axis to point out: the best epoch.
     """
 
@@ -95,8 +94,8 @@ def chart(
     """Returns None if there is nothing to draw."""
     if not (drawn := [one for one in series if one.points]):
         return None
-    most = min(_MOST_POINTS, max(_MOST_IN_ALL // len(drawn), 20))
-    drawn = [dataclasses.replace(one, points=_thinned(one.points, most)) for one in drawn]
+    most = min(_MAX_LINE_POINTS, max(_MAX_CHART_POINTS // len(drawn), 20))
+    drawn = [dataclasses.replace(one, points=_downsampled(one.points, most)) for one in drawn]
     xs, ys = zip(*(point for one in drawn for point in one.points), strict=True)
     fraction = fraction and min(ys) >= 0 and max(ys) <= 1
     low, high = min(xs), max(max(xs), min(xs) + 1)
@@ -114,8 +113,8 @@ def _value_axis(low: float, high: float, fraction: bool, from_zero: bool) -> Axi
 
 
 def linear_axis(low: float, high: float, fraction: bool = False) -> Axis:
-    if high - low < (spare := 1e-2 * max(abs(low), abs(high)) or 1e-2):
-        low, high = low - spare * (low != 0), high + spare
+    if high - low < (margin := 1e-2 * max(abs(low), abs(high)) or 1e-2):
+        low, high = low - margin * (low != 0), high + margin
     if fraction:
         low, high = max(low, 0), min(high, 1)
     ticks = _multiples(low, high, _step(low, high))
@@ -140,13 +139,13 @@ def _short(value: float) -> str:
     return formatting.number(value)
 
 
-def _thinned(points: list[Point], most: int) -> list[Point]:
-    """Keeps the ends, and the lowest and highest point of each stretch, so no spike is lost."""
+def _downsampled(points: list[Point], most: int) -> list[Point]:
+    """Keeps the ends, and the lowest and highest point of each segment, so no spike is lost."""
     if len(points) <= most:
         return points
     edges = [len(points) * part // (most // 2) for part in range(most // 2 + 1)]
     kept = {points[0], points[-1]}
     for start, end in itertools.pairwise(edges):
-        stretch = sorted(points[start:end], key=lambda point: point[1])
-        kept |= {stretch[0], stretch[-1]}
+        segment = sorted(points[start:end], key=lambda point: point[1])
+        kept |= {segment[0], segment[-1]}
     return sorted(kept)

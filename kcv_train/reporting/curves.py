@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kcv_train.reporting.charts import Chart, Point, Series, chart
 from kcv_train.reporting.snapshot import StoredRun
 
-_MOST_CHARTS = 24
+_MAX_CHARTS = 24
 _TITLES = {
     "accuracy": "Top-1 accuracy",
     "map": "mAP",
@@ -16,7 +16,7 @@ _TITLES = {
     "images_per_second": "Images per second",
 }
 _FRACTIONS = ("accuracy", "top5_accuracy", "map", "f1")
-_OF_THE_RUN = ("learning_rate", "images_per_second")
+_NOT_PER_SPLIT = ("learning_rate", "images_per_second")
 _NOT_DRAWN = ("epoch", "step", "seconds", "data_wait_seconds")
 
 
@@ -28,14 +28,14 @@ def of_run(run: StoredRun) -> list[Chart]:
     mark = run.best["epoch"] if run.best and unit == "epoch" else None
     charts = []
     for metric, columns in groups.items():
-        if len(run.rows) == 1 and metric in _OF_THE_RUN:
-            continue  # One number with nothing to set it against; the page gives it in words.
+        if len(run.rows) == 1 and metric in _NOT_PER_SPLIT:
+            continue  # A single value needs no chart; the page gives it as text.
         series = [
             Series(name, sets.index(name), _points(run, column, unit))
             for name, column in columns.items()
         ]
-        charts.append(_chart(metric, "", series, unit, None if metric in _OF_THE_RUN else mark))
-    return [each for each in charts if each][:_MOST_CHARTS]
+        charts.append(_chart(metric, "", series, unit, None if metric in _NOT_PER_SPLIT else mark))
+    return [each for each in charts if each][:_MAX_CHARTS]
 
 
 def of_runs(runs: Sequence[StoredRun], names: Sequence[str]) -> list[Chart]:
@@ -47,13 +47,13 @@ def of_runs(runs: Sequence[StoredRun], names: Sequence[str]) -> list[Chart]:
                 Series(name, style, _points(run, column, unit))
                 for style, (name, run) in enumerate(zip(names, runs, strict=True))
             ]
-            charts.append(_chart(metric, "" if metric in _OF_THE_RUN else where, series, unit))
-    return [each for each in charts if each][:_MOST_CHARTS]
+            charts.append(_chart(metric, "" if metric in _NOT_PER_SPLIT else where, series, unit))
+    return [each for each in charts if each][:_MAX_CHARTS]
 
 
 def latest(run: StoredRun) -> dict[str, dict[str, float | None]]:
-    """Returns metric -> the data that it was taken on -> its value in the last epoch."""
-    groups = {name: each for name, each in _groups([run]).items() if name not in _OF_THE_RUN}
+    """Returns metric -> dataset name -> its value in the last epoch."""
+    groups = {name: each for name, each in _groups([run]).items() if name not in _NOT_PER_SPLIT}
     sets = dict.fromkeys(where for columns in groups.values() for where in columns)
     return {
         metric: {where: run.rows[-1].get(columns.get(where, "")) for where in sets}
@@ -65,7 +65,7 @@ def _chart(
     metric: str, where: str, series: list[Series], unit: str, mark: float | None = None
 ) -> Chart | None:
     title = _TITLES.get(metric, metric) + (f", {where}" if where else "")
-    return chart(title, series, unit, metric in _FRACTIONS, mark, metric in _OF_THE_RUN)
+    return chart(title, series, unit, metric in _FRACTIONS, mark, metric in _NOT_PER_SPLIT)
 
 
 def _unit(runs: Sequence[StoredRun]) -> str:
@@ -74,7 +74,7 @@ def _unit(runs: Sequence[StoredRun]) -> str:
 
 
 def _groups(runs: Sequence[StoredRun]) -> dict[str, dict[str, str]]:
-    """Returns metric -> the data that it was taken on -> column, with the known metrics first."""
+    """Returns metric -> dataset name -> column, with the known metrics first."""
     groups: dict[str, dict[str, str]] = {metric: {} for metric in _TITLES}
     for column in dict.fromkeys(name for run in runs for row in run.rows for name in row):
         if column not in _NOT_DRAWN:

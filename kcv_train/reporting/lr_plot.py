@@ -1,4 +1,4 @@
-"""The picture of a learning-rate range test: one SVG file that needs nothing else."""
+"""Plots the learning-rate finder's losses as a self-contained SVG file."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,29 @@ _LEFT, _TOP, _WIDTH, _HEIGHT = 64, 44, 630, 300
 
 
 def svg(
-    rates: Sequence[float], losses: Sequence[float], smooth: Sequence[float], suggestion: float
+    learning_rates: Sequence[float],
+    losses: Sequence[float],
+    smooth: Sequence[float],
+    suggestion: float,
 ) -> str:
     # The loss at the end can be enormous, and would flatten the part that matters.
     start = max(losses[: len(losses) // 4 + 1])
     y_axis = charts.linear_axis(min(losses), min(max(losses), 2 * start - min(losses)))
-    low, high = min(rates[0], suggestion), rates[-1]
+    low, high = min(learning_rates[0], suggestion), learning_rates[-1]
     powers = range(math.ceil(math.log10(low) - 1e-9), math.floor(math.log10(high) + 1e-9) + 1)
     x_axis = charts.Axis(low, high, [10.0**power for power in powers], logarithmic=True)
 
-    def x(rate: float) -> float:
-        return round(_WIDTH * x_axis.place(rate) / 100, 1)
+    def x(learning_rate: float) -> float:
+        return round(_WIDTH * x_axis.place(learning_rate) / 100, 1)
 
     def y(loss: float) -> float:
         return round(_HEIGHT * (1 - min(y_axis.place(loss), 1000) / 100), 1)
 
     def line(values: Sequence[float], colour: str, width: float) -> str:
-        points = " ".join(f"{x(rate)},{y(v)}" for rate, v in zip(rates, values, strict=True))
+        points = " ".join(
+            f"{x(learning_rate)},{y(v)}"
+            for learning_rate, v in zip(learning_rates, values, strict=True)
+        )
         return f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
     parts = [
@@ -47,7 +53,7 @@ def svg(
         f'<text x="{x(suggestion)}" y="-6" fill="#c2410c">suggested: {suggestion:g}</text>',
         f'<text x="{_WIDTH / 2}" y="{_HEIGHT + 42}">initial_learning_rate</text>',
         '<text x="-48" y="-24" text-anchor="start" font-weight="bold">'
-        "Training loss at a rising rate: each update, and smoothed</text>",
+        "Training loss by learning rate: each update, and smoothed</text>",
     ]
     return (
         '<svg xmlns="http://www.w3.org/2000/svg" width="730" height="400" viewBox="0 0 730 400" '

@@ -23,7 +23,7 @@ from kcv_train.utils.text import plural
 
 
 def write_safely(run_dir: str) -> str | None:
-    """Writes a run's page from its stored evidence. Returns its path, or warns and gives None."""
+    """Writes a run's page from its stored data. Returns its path, or warns and returns None."""
     with log.warning_on_error(f"write {file_names.REPORT}"):
         path = join(run_dir, file_names.REPORT)
         fs.write(path, of_run(snapshot.read(run_dir)).encode())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 #: Training images that `at_start` shows.
 AUGMENTED = 18
-Evidence = dict[str, Any]
+ReportData = dict[str, Any]
 
 
 def at_start(
@@ -32,13 +32,13 @@ def at_start(
     with log.warning_on_error("store the augmented images for the report"):
         pixels = np.clip(np.asarray(images[:AUGMENTED]), 0, 255).astype(np.uint8)
         shown = [Image.fromarray(image) for image in pixels]
-        shares = [_shares(row) for row in np.asarray(labels[:AUGMENTED])]
+        top_labels = [_top_labels(row) for row in np.asarray(labels[:AUGMENTED])]
         named = {"train": splits.train, "validation": splits.validation, "test": splits.test}
         counts = class_counts(splits.train)
         stored = {
             "augmented": [
-                {"picture": report_images.thumbnail(picture), "labels": parts}
-                for picture, parts in zip(shown, shares, strict=True)
+                {"picture": report_images.thumbnail(image), "labels": parts}
+                for image, parts in zip(shown, top_labels, strict=True)
             ],
             "splits": {name: len(split) for name, split in named.items() if split is not None},
             "train_counts": None if counts is None else counts.tolist(),
@@ -46,7 +46,7 @@ def at_start(
         }
         folder.write_report_data("start", stored)
         captions = [
-            [_caption(splits.train.class_names, *part) for part in parts] for parts in shares
+            [_caption(splits.train.class_names, *part) for part in parts] for parts in top_labels
         ]
         fs.write(folder.path(file_names.AUGMENTED), report_images.grid(shown, captions))
 
@@ -66,9 +66,9 @@ def at_end(
 
 def of_validation(
     split: "Split", predictions: Predictions, temperature: float, temperature_note: str
-) -> Evidence:
-    """Returns the measures and the examples to show, with their pictures."""
-    found = scores.summarise(predictions, temperature)
+) -> ReportData:
+    """Returns the metrics and the examples to show, with their thumbnails."""
+    found = scores.summarize(predictions, temperature)
     examples = [*found["mistakes"], *found["sample"]]
     rows = {int(predictions.records[each["row"]]): each["row"] for each in examples}
     thumbnails = {}
@@ -81,14 +81,14 @@ def of_validation(
     return {**found, "temperature": float(temperature), "temperature_note": temperature_note}
 
 
-def _shares(label: np.ndarray) -> list[tuple[int, float]]:
-    """Returns the largest (class, share) pairs of a label that may be mixed."""
+def _top_labels(label: np.ndarray) -> list[tuple[int, float]]:
+    """Returns the largest (class, fraction) pairs of a label that may be mixed."""
     largest = np.argsort(-label.astype(np.float32), kind="stable")[:4]
     return [(int(index), float(label[index])) for index in largest if label[index] >= 0.005]
 
 
-def _caption(class_names: Sequence[str], index: int, share: float) -> str:
+def _caption(class_names: Sequence[str], index: int, fraction: float) -> str:
     name = class_names[index]
     if not (name.isascii() and name.isprintable()):  # Pillow's own font has little else.
         name = f"class {index}"
-    return name if share >= 0.995 else f"{share:.0%} {name}"
+    return name if fraction >= 0.995 else f"{fraction:.0%} {name}"

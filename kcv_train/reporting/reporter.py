@@ -15,8 +15,8 @@ from kcv_train.runtime import backend
 from kcv_train.utils import fs, log
 from kcv_train.utils.fs import is_remote, join
 
-#: An unfinished run is scored on a sample of at most so many validation images.
-MOST_SCORED = 5000
+#: An unfinished run is scored on a sample of at most this many validation images.
+MAX_SCORED = 5000
 
 
 def report(*runs: Any, output: str | os.PathLike[str] | None = None) -> str:
@@ -37,8 +37,12 @@ def report(*runs: Any, output: str | os.PathLike[str] | None = None) -> str:
     return write(listed, output)
 
 
-def write(runs: Sequence[Any], output: Any, spare_accelerators: bool = False) -> str:
-    """With `spare_accelerators`, which lasts for the process, a live run keeps them to itself."""
+def write(runs: Sequence[Any], output: Any, cpu_if_running: bool = False) -> str:
+    """Writes the page.
+
+    With `cpu_if_running`, an unfinished run is scored on the CPU, which leaves the accelerators to
+    its training. That hides them for the rest of this process.
+    """
     if not runs:
         raise UsageError('Name a run folder: report("runs/finetune").')
     folders = [parsers.checked(parsers.path, getattr(run, "dir", run), "run") for run in runs]
@@ -52,7 +56,7 @@ def write(runs: Sequence[Any], output: Any, spare_accelerators: bool = False) ->
     if len(found) > 1:
         html = page.of_comparison(found)
     else:
-        html = page.of_run(_with_scores(found[0], spare_accelerators))
+        html = page.of_run(_with_scores(found[0], cpu_if_running))
     try:
         fs.make_dirs(os.path.dirname(path))
         fs.write(path, html.encode())
@@ -76,14 +80,14 @@ def _destination(runs: Sequence[StoredRun], output: Any) -> str:
     return path
 
 
-def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
+def _with_scores(run: StoredRun, cpu_if_running: bool) -> StoredRun:
     """Scores the best model of a run that has stored no scores, and stores nothing itself."""
     if run.validation or not run.class_names:
         return run
     if not fs.exists(join(run.dir, file_names.BEST_MODEL)):
         why = "best.keras is missing." if run.results else "No epoch has ended yet."
         return dataclasses.replace(run, unscored=why)
-    if spare_accelerators and not run.results:
+    if cpu_if_running and not run.results:
         os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
         if jax := sys.modules.get("jax"):  # It read the environment when it was loaded.
             jax.config.update("jax_platforms", "cpu")
@@ -98,7 +102,7 @@ def _with_scores(run: StoredRun, spare_accelerators: bool) -> StoredRun:
     return now if now.validation else dataclasses.replace(run, validation=validation)
 
 
-def _score(run: StoredRun) -> report_data.Evidence:
+def _score(run: StoredRun) -> report_data.ReportData:
     backend.select(Config())
     from kcv_train.data.splits import opening
     from kcv_train.inference import classifier, eval_data, scoring
@@ -107,7 +111,7 @@ def _score(run: StoredRun) -> report_data.Evidence:
     split = eval_data.open_split(model)
     total = len(split)
     if not run.results:
-        split = opening.sample(split, MOST_SCORED)
+        split = opening.sample(split, MAX_SCORED)
     note = (run.results or {}).get("temperature_note") or (
         "" if run.results else "A temperature is fitted when the run ends."
     )

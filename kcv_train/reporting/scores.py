@@ -1,4 +1,4 @@
-"""From a split's predictions to the little that the page shows of them."""
+"""Reduces a split's predictions to the metrics and examples that the page shows."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import numpy as np
 from kcv_train.inference import metrics as measuring
 from kcv_train.inference.outputs import Predictions
 
-#: With more classes, the most confused pairs stand in for the matrix.
+#: With more classes, the most confused pairs replace the matrix.
 MATRIX_CLASSES = 20
 _PAIRS, _MISTAKES, _SAMPLE, _LABELS = 20, 24, 12, 4
 
 
-def summarise(predictions: Predictions, temperature: float) -> dict[str, Any]:
+def summarize(predictions: Predictions, temperature: float) -> dict[str, Any]:
     """Returns JSON-able measures and examples. An example's "row" is its place in `predictions`."""
     measures = measuring.measure(predictions, temperature)
     confusion, raw = measures.pop("confusion", None), None

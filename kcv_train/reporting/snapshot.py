@@ -1,4 +1,4 @@
-"""A run as its folder tells it, at any stage."""
+"""Reads what the report needs from a run folder, at any stage of the run."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ import posixpath
 from typing import Any
 
 from kcv_train.errors import UsageError
-from kcv_train.reporting.report_data import Evidence
+from kcv_train.reporting.report_data import ReportData
 from kcv_train.runs import history
 from kcv_train.runs.history import Row
 from kcv_train.runs.record import Results, RunRecord
@@ -18,12 +18,12 @@ from kcv_train.utils.fs import is_remote
 
 @dataclasses.dataclass(frozen=True)
 class StoredRun:
-    """What could be read, at one moment.
+    """The content of a run folder at one moment.
 
     Attributes:
         record, results: `config.json` and, once the run has finished, `results.json`.
         rows: The finite numbers in `metrics.csv`.
-        start, validation: The stored evidence, if there is any and it is not out of date.
+        start, validation: The files in `report/`, if they exist and are up to date.
         unscored: Why `validation` is missing.
     """
 
@@ -31,8 +31,8 @@ class StoredRun:
     record: RunRecord
     rows: list[Row]
     results: Results | None
-    start: Evidence | None
-    validation: Evidence | None
+    start: ReportData | None
+    validation: ReportData | None
     unscored: str = "`kcv-train report` scores the best model and adds them."
 
     @property
@@ -43,7 +43,7 @@ class StoredRun:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """With those that describe a multi-loss task."""
+        """The run's settings, including those of a multi-loss task."""
         return self.record.settings | self.record.task
 
     @property

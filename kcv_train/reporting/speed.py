@@ -8,7 +8,7 @@ from kcv_train.reporting.snapshot import StoredRun
 from kcv_train.runs import record
 from kcv_train.runs.history import TIMINGS, Row
 
-#: From this share of the training steps' time spent waiting, the input pipeline is the bottleneck.
+#: The input pipeline is the bottleneck if steps spend this fraction of their time waiting for it.
 INPUT_BOUND = 0.15
 
 
@@ -31,12 +31,12 @@ class Speed:
         return self.computing + self.waiting + self.validating
 
     @property
-    def waiting_share(self) -> float:
+    def waiting_fraction(self) -> float:
         return self.waiting / (self.waiting + self.computing)
 
     @property
     def input_bound(self) -> bool:
-        return self.waiting_share >= INPUT_BOUND
+        return self.waiting_fraction >= INPUT_BOUND
 
     @property
     def too_short(self) -> bool:
@@ -71,9 +71,9 @@ def measure(run: StoredRun) -> Speed | None:
 
     steps = sum(map(training, rows))
     waiting = min(sum(row["data_wait_seconds"] for row in rows), steps)
-    rate = sum(training(row) * row["images_per_second"] for row in rows) / steps
+    throughput = sum(training(row) * row["images_per_second"] for row in rows) / steps
     validating = sum(row["seconds"] for row in rows) - steps
-    return Speed(rate, steps - waiting, waiting, validating, rows[0]["epoch"] == 1)
+    return Speed(throughput, steps - waiting, waiting, validating, rows[0]["epoch"] == 1)
 
 
 def advice(run: StoredRun, speed: Speed) -> list[str]:

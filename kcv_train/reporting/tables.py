@@ -8,12 +8,12 @@ from kcv_train.reporting import formatting
 from kcv_train.reporting.snapshot import StoredRun
 from kcv_train.runs import record
 
-#: The per-class table keeps the weakest so many, which bounds the page's size.
-MOST_CLASSES = 2000
-_PLACES = ("run_dir", "fresh")
+#: The per-class table keeps this many of the weakest classes, which bounds the page's size.
+MAX_TABLE_ROWS = 2000
+_FOLDER_SETTINGS = ("run_dir", "fresh")
 _RESOLVED = {
     "global_batch_size": "Global batch",
-    "learning_rate": "Peak rate",
+    "learning_rate": "Peak learning rate",
     "steps_per_epoch": "Steps per epoch",
 }
 
@@ -33,14 +33,14 @@ def settings(run: StoredRun) -> list[Setting]:
             name,
             formatting.setting(value),
             SETTINGS[name].metadata["help"] if name in SETTINGS else "",
-            value != defaults.get(name) and name not in _PLACES,
+            value != defaults.get(name) and name not in _FOLDER_SETTINGS,
         )
         for name, value in run.settings.items()
     ]
 
 
 def environment(run: StoredRun) -> dict[str, str]:
-    """Returns the hardware, the batch and rate that it led to, and the libraries' versions."""
+    """Returns the hardware, the resolved batch size and learning rate, and library versions."""
     hardware, resolved = run.record.hardware, vars(run.record.resolved)
     found = {}
     if "kind" in hardware:
@@ -64,7 +64,9 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, dict[str, list[str]]]:
     """Returns, under two headings, each name whose values are not the same in all runs."""
 
     def differing(tables: list[dict[str, Any]]) -> dict[str, list[str]]:
-        names = dict.fromkeys(name for table in tables for name in table if name not in _PLACES)
+        names = dict.fromkeys(
+            name for table in tables for name in table if name not in _FOLDER_SETTINGS
+        )
         values = {name: [table.get(name) for table in tables] for name in names}
         return {
             name: list(map(formatting.setting, row))
@@ -79,7 +81,7 @@ def differences(runs: Sequence[StoredRun]) -> dict[str, dict[str, list[str]]]:
 
 
 def classes(run: StoredRun) -> list[dict[str, Any]]:
-    """Returns each class's measures, the weakest first and those without an image last."""
+    """Returns each class's metrics, the weakest first and those without an image last."""
     if not run.validation:
         return []
     trained = (run.start or {}).get("train_counts")
@@ -91,4 +93,4 @@ def classes(run: StoredRun) -> list[dict[str, Any]]:
     rows.sort(
         key=lambda row: (not row["support"], row[key] if formatting.is_number(row[key]) else 0)
     )
-    return rows[:MOST_CLASSES]
+    return rows[:MAX_TABLE_ROWS]

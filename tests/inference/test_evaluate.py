@@ -175,7 +175,7 @@ def test_a_foreign_multi_label_model_at_another_size_with_damage(tmp_path, capsy
     assert "mAP" in str(result)
     err = capsys.readouterr().err
     assert "RGB pixels from 0 to 255; it gives sigmoid probabilities" in err
-    assert "no telling whether" in err
+    assert "unknown whether" in err
 
 
 @pytest.mark.parametrize(

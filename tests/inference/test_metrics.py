@@ -141,8 +141,8 @@ def right_but_for(mistakes, multi_label=False):
     ("given", "temperature", "reason"),
     [
         (drawn(49, temperature=3), 1, "there are 49"),
-        (right_but_for(0), 1, "classified rightly"),
-        (right_but_for(0, multi_label=True), 1, "classified rightly"),
+        (right_but_for(0), 1, "classified correctly"),
+        (right_but_for(0, multi_label=True), 1, "classified correctly"),
         (right_but_for(4), 1, "makes 4"),
         (drawn(temperature=np.nan), 1, "not finite"),
         (drawn(temperature=0), 1, "equally likely"),

@@ -30,7 +30,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """1,000 classes, 1,000 epochs, and noise for pictures, which compresses worst."""
+    """1,000 classes, 1,000 epochs, and noise for images, which compresses worst."""
     said = made.predictions(THOUSAND, 2500)
     noise = np.random.default_rng(0).integers(0, 256, (18, 224, 224, 3), np.uint8)
     folder = tmp_path_factory.mktemp("large")

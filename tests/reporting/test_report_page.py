@@ -161,7 +161,7 @@ def test_the_bottleneck_and_advice_in_real_flags(tmp_path, capsys, waiting, kind
     run_dir = made.write_bare(tmp_path, PETS, rows, hardware=hardware, data="a b", pretrained=True)
     found = speed.measure(snapshot.read(run_dir))
     assert (found.images_per_second, found.validating) == pytest.approx((100, 4))
-    assert found.waiting_share == pytest.approx(waiting)
+    assert found.waiting_fraction == pytest.approx(waiting)
     said = words(kcv_train.report(run_dir), "speed")
     assert ("The input pipeline was" if waiting > 0.5 else "The model was") in said
     assert ("kcv-train pack 'a b'" if waiting > 0.5 else "--use_mixed_precision") in said

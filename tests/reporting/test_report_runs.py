@@ -88,7 +88,7 @@ def test_a_large_validation_set_is_sampled_and_a_lost_one_explained(watched, tmp
     folder = shutil.copytree(watched.run.dir, tmp_path / "run")
     (folder / "results.json").unlink()
     (folder / "report" / "validation.json").unlink()
-    monkeypatch.setattr(reporter, "MOST_SCORED", 10)
+    monkeypatch.setattr(reporter, "MAX_SCORED", 10)
     assert re.search("on (9|10) of the 26 validation images", words(kcv_train.report(folder)))
     watched.photos.rename(tmp_path / "moved")
     assert str(watched.photos) in words(kcv_train.report(folder), "unscored")

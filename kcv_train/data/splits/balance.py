@@ -1,4 +1,4 @@
-"""What the number of images in each class says about a dataset."""
+"""Counts the images of each class, and warns of empty, tiny and imbalanced classes."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ _IMBALANCE = 3
 
 
 def class_counts(split: "Split") -> np.ndarray | None:
-    """Returns the images of each class, or None for a stream, whose labels are not known."""
+    """Returns each class's image count, or None for a stream, whose labels are not known."""
     if split.labels is None:
         return None
     if split.multi_label:
@@ -31,20 +31,20 @@ def imbalance(counts: np.ndarray) -> float:
 
 
 def class_warnings(names: Sequence[str], counts: Mapping[str, np.ndarray]) -> list[str]:
-    """Returns what is amiss, given each split's count of images per class."""
+    """Returns warnings about the classes, given each split's count of images per class."""
     if "train" not in counts:
         return []
     train, found = counts["train"], []
 
-    def note(chosen: np.ndarray, fault: str) -> None:
+    def warn(chosen: np.ndarray, problem: str) -> None:
         if indices := np.flatnonzero(chosen).tolist():
             listed = some([names[index] for index in indices])
-            found.append(f"{plural(len(indices), 'class')} with {fault}: {listed}.")
+            found.append(f"{plural(len(indices), 'class')} with {problem}: {listed}.")
 
-    note(train == 0, "no training images")
-    note((train > 0) & (train < _TINY), f"fewer than {_TINY} training images")
+    warn(train == 0, "no training images")
+    warn((train > 0) & (train < _TINY), f"fewer than {_TINY} training images")
     if "validation" in counts:
-        note((train > 0) & (counts["validation"] == 0), "no validation images")
+        warn((train > 0) & (counts["validation"] == 0), "no validation images")
     if imbalance(train) >= _IMBALANCE:
         largest, smallest = int(train.argmax()), int(np.where(train > 0, train, np.inf).argmin())
         found.append(

@@ -15,10 +15,11 @@ _IMAGENET_CLASSES = 1000
 
 
 def _used(labels: Labels) -> list[int]:
+    """Returns the distinct label values, in ascending order."""
     return np.unique(labels.values).tolist()
 
 
-def _is_bare(labels: Labels) -> bool:
+def _is_plain_numbers(labels: Labels) -> bool:
     """Tells whether labels are numbers that come with no class list."""
     return labels.numbered and labels.declared is None
 
@@ -58,9 +59,9 @@ def _base(parts: Sequence[Part], config: Config, classes: int | None) -> int:
     return base
 
 
-def _numbered_classes(anchors: Sequence[Part], others: Sequence[Part], base: int) -> list[str]:
+def _numbered_classes(defining: Sequence[Part], others: Sequence[Part], base: int) -> list[str]:
     """Returns a class for every number up to the largest, named as the records name it."""
-    part = max(anchors, key=lambda part: part.labels.values.max(initial=0))
+    part = max(defining, key=lambda part: part.labels.values.max(initial=0))
     top = int(part.labels.values.max(initial=0))
     if top > MAX_CLASSES:
         raise UsageError(
@@ -68,7 +69,7 @@ def _numbered_classes(anchors: Sequence[Part], others: Sequence[Part], base: int
             f"the limit is {MAX_CLASSES:,} classes."
         )
     numbers = range(base, top + 1)
-    present = np.unique(np.concatenate([part.labels.values for part in anchors]))
+    present = np.unique(np.concatenate([part.labels.values for part in defining]))
     if len(present) < len(numbers) / 2:
         if part.labels.first == 1 and top > _IMAGENET_CLASSES:
             raise UsageError(
@@ -81,8 +82,8 @@ def _numbered_classes(anchors: Sequence[Part], others: Sequence[Part], base: int
             f"Check that {top} is not out of range: {_where(part, top)}."
         )
     named: dict[int, str] = {}
-    if all(part.labels.namings for part in anchors):
-        for part in (*anchors, *others):
+    if all(part.labels.namings for part in defining):
+        for part in (*defining, *others):
             if part.labels.numbered and part.labels.namings:
                 taken = set(named.values())
                 named = {k: v for k, v in part.labels.namings[0].items() if v not in taken} | named
@@ -92,12 +93,12 @@ def _numbered_classes(anchors: Sequence[Part], others: Sequence[Part], base: int
 
 @dataclasses.dataclass(frozen=True)
 class _ClassList:
-    """The classes, and the rule by which numbers find theirs.
+    """The classes, and how numeric labels map to them.
 
     Attributes:
-        bases: The number of the first class, for each custom of numbering (`Labels.first`).
+        bases: The number of the first class, for each numbering convention (`Labels.first`).
         renames: Whether numbered labels may take these names in place of their own.
-        numerals: Whether a number finds the class that is named so, whatever its position.
+        numerals: Whether the label 7 means the class named "7", and not the class at index 7.
     """
 
     names: tuple[str, ...]
@@ -115,7 +116,7 @@ class _ClassList:
         for naming in namings:
             if all(naming.get(value) in index for value in used):
                 return [index[naming[value]] for value in used]
-        by_value = self.numerals and _is_bare(labels)
+        by_value = self.numerals and _is_plain_numbers(labels)
         if labels.numbered and not by_value and (self.renames or not labels.namings):
             return self._by_position(part, used)
         naming = max(namings, key=lambda naming: sum(naming.get(v) in index for v in used))
@@ -124,7 +125,7 @@ class _ClassList:
             return self._by_position(part, [value])
         raise UsageError(
             f"The {name} split has the class {naming[value]!r} ({_where(part, value)}), which is "
-            f"not among the {len(self.names)} training classes."
+            f"not one of the {len(self.names)} training classes."
             f"{did_you_mean(naming[value], self.names)} Add it to them, or remove it there."
         )
 
@@ -160,42 +161,45 @@ class _ClassList:
         return Split(name, part.store, records, rows, self.names, multi_label)
 
 
-def _settle(anchors: Sequence[Part], others: Sequence[Part], config: Config) -> _ClassList:
-    everything = (*anchors, *others)
-    names: Sequence[str] | None = config.class_names or anchors[0].labels.declared
-    if names is None and not all(part.labels.numbered for part in anchors):
+def _class_list(defining: Sequence[Part], others: Sequence[Part], config: Config) -> _ClassList:
+    """Builds the class list from the `defining` parts. The `others` must fit it."""
+    everything = (*defining, *others)
+    names: Sequence[str] | None = config.class_names or defining[0].labels.declared
+    if names is None and not all(part.labels.numbered for part in defining):
         found = {
             part.labels.namings[0][value] if part.labels.namings else str(value)
-            for part in anchors
+            for part in defining
             for value in _used(part.labels)
         }
         names = sorted(found, key=int if all(map(_is_number, found)) else None)
-    bare = [part for part in everything if _is_bare(part.labels)]
-    if config.label_base is not None and not bare:
-        _check_base_agrees(anchors[0].labels, config.label_base)
-    numerals = config.label_base is None and _go_by_value(bare, names or (), config)
+    plain_numbers = [part for part in everything if _is_plain_numbers(part.labels)]
+    if config.label_base is not None and not plain_numbers:
+        _check_base_agrees(defining[0].labels, config.label_base)
+    numerals = config.label_base is None and _match_by_value(plain_numbers, names or (), config)
     bases: dict[int, int] = {}
-    for group in (anchors, others):
+    for group in (defining, others):
         for part in group:
             first = part.labels.first
-            if _is_bare(part.labels) and first not in bases and not numerals:
-                alike = [p for p in group if _is_bare(p.labels) and p.labels.first == first]
+            if _is_plain_numbers(part.labels) and first not in bases and not numerals:
+                alike = [
+                    p for p in group if _is_plain_numbers(p.labels) and p.labels.first == first
+                ]
                 bases[first] = _base(alike, config, None if names is None else len(names))
         if names is None:
-            names = _numbered_classes(anchors, others, bases[anchors[0].labels.first])
+            names = _numbered_classes(defining, others, bases[defining[0].labels.first])
     assert names is not None
-    unnamed = not any(part.labels.namings for part in anchors) or all(map(_is_number, names))
-    renames = unnamed or (config.class_names is not None and _are_new(names, anchors))
+    unnamed = not any(part.labels.namings for part in defining) or all(map(_is_number, names))
+    renames = unnamed or (config.class_names is not None and _are_new(names, defining))
     return _ClassList(tuple(names), bases, renames, numerals)
 
 
-def _go_by_value(bare: Sequence[Part], names: Sequence[str], config: Config) -> bool:
-    """Tells whether numbered labels are the classes' names, and not positions among them."""
-    numbers = {value for part in bare for value in _used(part.labels)}
+def _match_by_value(plain_numbers: Sequence[Part], names: Sequence[str], config: Config) -> bool:
+    """Tells whether numbered labels are the classes' names, and not class indices."""
+    numbers = {value for part in plain_numbers for value in _used(part.labels)}
     if not numbers or not names:
         return False
-    # Where the data names every class by a number, a number that is not among them is a mistake.
-    from_one = any(part.labels.first for part in bare)
+    # Where the data names every class by a number, any other number is a mistake.
+    from_one = any(part.labels.first for part in plain_numbers)
     all_numerals = config.class_names is None and all(map(_is_number, names)) and not from_one
     return all_numerals or numbers <= _numerals(names).keys()
 
@@ -213,8 +217,8 @@ def _check_base_agrees(labels: Labels, base: int) -> None:
 
 def label(parts: Mapping[str, Part], config: Config) -> dict[str, Split]:
     """Gives all parts one class list: that of "train" or, without it, that of them all."""
-    anchors = [parts["train"]] if "train" in parts else list(parts.values())
+    defining = [parts["train"]] if "train" in parts else list(parts.values())
     others = [part for name, part in parts.items() if "train" in parts and name != "train"]
-    classes = _settle(anchors, others, config)
+    classes = _class_list(defining, others, config)
     multi_label = any(part.labels.counts is not None for part in parts.values())
     return {name: classes.apply(name, part, multi_label) for name, part in parts.items()}

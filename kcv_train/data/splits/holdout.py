@@ -1,4 +1,4 @@
-"""Chooses the examples that validate when no split does."""
+"""Holds out validation examples from data that has no validation split."""
 
 import numpy as np
 
@@ -22,14 +22,14 @@ def _members(labels: np.ndarray) -> list[np.ndarray]:
 def held_out(keys: np.ndarray, labels: np.ndarray, fraction: float) -> np.ndarray:
     """Returns a mask of the examples to validate on: about `fraction` of every class.
 
-    An image's side follows from its content alone, so copies stay together and other images do not
-    move it. The exception is a class that would fall wholly on one side: its image nearest to the
-    other side crosses, with its copies. A class of one image trains, unless all
-    classes are like that.
+    A hash of an image's content decides its split, so duplicates stay together and adding images
+    moves no others. If a whole class would land in one split, the image whose hash is nearest to
+    the threshold moves to the other, with its duplicates. A class with one image goes to training,
+    unless every class has only one.
     """
     scores = _scores(keys)
     scores.sort()
-    image = np.searchsorted(scores, _scores(keys))  # The rank of each, which copies share.
+    image = np.searchsorted(scores, _scores(keys))  # Duplicates get the same rank.
     held = scores < fraction
     classes = [np.unique(image[members]) for members in _members(labels) if len(members)]
     for images in classes:

@@ -1,4 +1,4 @@
-"""What a reader returns: each split as it is stored, before the class list is settled."""
+"""What a reader returns: each split as it is stored, before the class list is known."""
 
 import dataclasses
 import decimal
@@ -29,7 +29,7 @@ _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
 
 
 def whole_number(text: str) -> int | None:
-    """Returns the number that `3`, `3.0` or `3E+00` spells. `3.000` may be 3000, so it is none."""
+    """Returns the number that `3`, `3.0` or `3E+00` spells. `3.000` may be 3000: None."""
     if not _NUMBER.fullmatch(text) or _THOUSANDS.fullmatch(text):
         return None
     number = decimal.Decimal(text)
@@ -37,7 +37,7 @@ def whole_number(text: str) -> int | None:
 
 
 def key_range(size: int) -> tuple[int, int]:
-    """Returns the start and length of the bytes, in the middle, that stand for an image."""
+    """Returns the start and length of the bytes, in the middle, that `content_key` hashes."""
     return max(0, (size - KEY_BYTES) // 2), min(size, KEY_BYTES)
 
 
@@ -61,7 +61,7 @@ class Labels:
         namings: Ways to name `values`, best first. Each gives different values different names.
         declared: The whole class list in order, where the data has one.
         numbered: Whether `values` are class numbers from the data, not the reader's own codes.
-        first: The number of the first class in this format, by custom or, if `declared`, by rule.
+        first: The number of the first class in this format, a convention, unless `declared`.
     """
 
     values: np.ndarray
@@ -75,7 +75,7 @@ class Labels:
     def named(
         cls, codes: Iterable[int], names: Sequence[str], counts: np.ndarray | None = None
     ) -> "Labels":
-        """Returns labels that are positions in `names`, an order that means nothing."""
+        """Returns labels that are indices into `names`. The order of `names` has no meaning."""
         values = np.fromiter(codes, np.int64)
         return cls(values, counts, (dict(enumerate(names)),), numbered=False)
 
@@ -95,7 +95,7 @@ class Labels:
         return labels.declare([str(column) for column in range(flags.shape[1])])
 
     def are_flags(self) -> bool:
-        """Tells rows with a 0 or 1 for every class from lists of class numbers."""
+        """Tells whether each record has a 0 or 1 per class, and not a list of class numbers."""
         if self.counts is None or not self.numbered or len(set(self.counts.tolist())) != 1:
             return False
         return bool(self.counts[0] > 1 and np.isin(self.values, (0, 1)).all())

@@ -19,7 +19,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def describe(self, record: int) -> str:
-        """Returns where a record is, for people: a path, or "SHARD, record N"."""
+        """Returns a record's location for messages: a path, or "SHARD, record N"."""
 
     @abc.abstractmethod
     def fingerprint(self) -> str:
@@ -41,7 +41,7 @@ class IndexedStore(Store):
 class ShardedStore(Store):
     """A store whose shards can only be read from their start: compressed or remote files."""
 
-    #: Records in each shard. Numbering runs on from one shard to the next.
+    #: Records in each shard. Record numbers continue from one shard to the next.
     shard_sizes: np.ndarray
     #: How many shards may be open at once without a large cost in memory.
     max_open_shards: int = 64

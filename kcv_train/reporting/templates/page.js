@@ -47,7 +47,7 @@ for (const chart of all(".chart[data-unit]")) {
     caption.textContent = `${chart.dataset.unit} ${label}`;
     series.forEach((readings, index) => {
       const [at, , shown] = nearest(readings, x);
-      // Very long series are thinned, so their points are close but not in line.
+      // Very long series are downsampled, so their points are close but not in line.
       values[index].textContent = Math.abs(at - x) < 0.25 ? shown : "\u2013";
     });
   };

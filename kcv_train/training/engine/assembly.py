@@ -23,13 +23,15 @@ def build_trainer(
     objective: Objective,
     devices: Devices,
     plan: TrainingPlan,
-    rate: Any = None,
+    learning_rate_override: Any = None,
 ) -> Trainer:
-    """`rate`, a number or a schedule, replaces the learning rate that the settings describe."""
+    """`learning_rate_override`, a number or a schedule, replaces the settings' learning rate."""
     hardware, groups = devices.plan, param_groups.assign(network, config, plan)
     with devices.strategy.scope():
-        rate = rate or learning_rate.schedule(config, plan) or plan.learning_rate
-        optimizer = optimizers.build(config, rate)
+        schedule = (
+            learning_rate_override or learning_rate.schedule(config, plan) or plan.learning_rate
+        )
+        optimizer = optimizers.build(config, schedule)
         scale_loss = hardware.precision == "mixed_float16"
         updater = Updater(network, optimizer, groups.weights, config, scale_loss)
     # Only the chosen backend's trainer can be imported.

@@ -18,7 +18,7 @@ _Norm: TypeAlias = keras.layers.BatchNormalization
 
 
 @contextlib.contextmanager
-def synchronised(layers: Sequence[_Norm]) -> Iterator[None]:
+def synchronized(layers: Sequence[_Norm]) -> Iterator[None]:
     """Takes the statistics over all replicas."""
     for layer in layers:
         layer.synchronized = True

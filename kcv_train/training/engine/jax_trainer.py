@@ -57,8 +57,8 @@ class JaxTrainer(Trainer):
 
     def make_test_function(self, force: bool = False) -> None:
         def test_function(state: State, iterator: Iterator[Batch]) -> tuple[Any, State]:
-            logs, rows, state = self._test(state, self.next_batch(iterator))
-            return self.evaluated(logs, rows), state
+            logs, examples, state = self._test(state, self.next_batch(iterator))
+            return self.evaluated(logs, examples), state
 
         self.test_function = test_function
 
@@ -102,15 +102,21 @@ class JaxTrainer(Trainer):
         }
         return [by_id[id(variable)] for variable in self.step.variables if id(variable) in by_id]
 
-    def _measure(self, metrics: list[Tensor], rows: ExampleOutputs) -> tuple[Any, list[Tensor]]:
-        return pure.run(self.metrics_variables, metrics, lambda: self.step.objective.measure(rows))
+    def _measure(self, metrics: list[Tensor], examples: ExampleOutputs) -> tuple[Any, list[Tensor]]:
+        return pure.run(
+            self.metrics_variables, metrics, lambda: self.step.objective.measure(examples)
+        )
 
     def _train_step(self, state: State, batch: Batch) -> tuple[Any, Any, State]:
         values = self._values(state[:-1])
         with self.step.freezing():
-            whole, counters, rows = self.step.gradients(_differentiate, values, augmented(batch))
-        health, values = self.step.update(values, whole, counters)
-        logs, metrics = self._measure(state[-1], rows._replace(mask=rows.mask * health["finite"]))
+            total, counters, examples = self.step.gradients(
+                _differentiate, values, augmented(batch)
+            )
+        health, values = self.step.update(values, total, counters)
+        logs, metrics = self._measure(
+            state[-1], examples._replace(mask=examples.mask * health["finite"])
+        )
         by_id = dict(zip(map(id, self.step.variables), values, strict=True))
         groups = (
             [by_id[id(variable)] for variable in group] for group in jax_state_variables(self)
@@ -118,6 +124,6 @@ class JaxTrainer(Trainer):
         return logs, health, (*groups, metrics)
 
     def _test_step(self, state: State, batch: Batch) -> tuple[Any, ExampleOutputs, State]:
-        rows = self.step.validate(self._values(state[:-1]), batch)
-        logs, metrics = self._measure(state[-1], rows)
-        return logs, rows, (*state[:-1], metrics)
+        examples = self.step.validate(self._values(state[:-1]), batch)
+        logs, metrics = self._measure(state[-1], examples)
+        return logs, examples, (*state[:-1], metrics)

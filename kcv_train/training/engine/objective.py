@@ -1,4 +1,4 @@
-"""All that the training step knows of what it trains: a forward function, a loss and metrics."""
+"""What the training step needs from a task: a forward function, a loss and metrics."""
 
 import abc
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class ExampleOutputs(NamedTuple):
 
 
 class Objective(abc.ABC):
-    """All that the step knows of a task."""
+    """A task's forward function, loss and metrics."""
 
     metrics: list[keras.metrics.Metric]
 
@@ -31,10 +31,10 @@ class Objective(abc.ABC):
 
     @abc.abstractmethod
     def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns each example's loss, and the `details` of its row."""
+        """Returns each example's loss, and the `details` that the metrics need."""
 
     @abc.abstractmethod
-    def measure(self, rows: ExampleOutputs) -> dict[str, Tensor]:
+    def measure(self, examples: ExampleOutputs) -> dict[str, Tensor]:
         """Adds a batch to the running metrics and returns them."""
 
     def results(self) -> dict[str, Tensor]:

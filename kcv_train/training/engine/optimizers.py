@@ -17,12 +17,12 @@ class _Scoped(keras_internals.StatelessUpdates):
         self.schedule = learning_rate if callable(learning_rate) else None
 
     def decaying_step(
-        self, gradient: Tensor, weight: keras.Variable, rate: Tensor, decay: float
+        self, gradient: Tensor, weight: keras.Variable, learning_rate: Tensor, decay: float
     ) -> None:
         """An update with decoupled weight decay."""
         if decay:
-            weight.assign(weight.value * (1 - rate * decay))
-        self.update_step(gradient, weight, rate)  # type: ignore[attr-defined]
+            weight.assign(weight.value * (1 - learning_rate * decay))
+        self.update_step(gradient, weight, learning_rate)  # type: ignore[attr-defined]
 
 
 class SGD(_Scoped, keras.optimizers.SGD):
@@ -39,35 +39,41 @@ class RMSprop(_Scoped, keras.optimizers.RMSprop):
 
 class Lamb(_Scoped, keras.optimizers.Lamb):
     def decaying_step(
-        self, gradient: Tensor, weight: keras.Variable, rate: Tensor, decay: float
+        self, gradient: Tensor, weight: keras.Variable, learning_rate: Tensor, decay: float
     ) -> None:
         """As published, the decay is part of what the trust ratio scales. Keras leaves it out."""
         mean, square = keras_internals.lamb_moments(self, weight)
         mean.assign_add((gradient - mean.value) * (1 - self.beta_1))
         square.assign_add((ops.square(gradient) - square.value) * (1 - self.beta_2))
         count = ops.cast(self.iterations.value + 1, "float32")
-        spread = ops.sqrt(square.value / (1 - ops.power(self.beta_2, count))) + self.epsilon
-        update = mean.value / (1 - ops.power(self.beta_1, count)) / spread + decay * weight.value
-        if decay or not self.trusts_decayed_only:
-            size, length = (ops.sqrt(ops.sum(ops.square(x))) for x in (weight.value, update))
-            update *= ops.where(ops.logical_and(size > 0, length > 0), size / length, 1.0)
-        weight.assign_sub(rate * update)
+        denominator = ops.sqrt(square.value / (1 - ops.power(self.beta_2, count))) + self.epsilon
+        update = (
+            mean.value / (1 - ops.power(self.beta_1, count)) / denominator + decay * weight.value
+        )
+        if decay or not self.adapt_decayed_only:
+            weight_norm, update_norm = (
+                ops.sqrt(ops.sum(ops.square(x))) for x in (weight.value, update)
+            )
+            update *= ops.where(
+                ops.logical_and(weight_norm > 0, update_norm > 0), weight_norm / update_norm, 1.0
+            )
+        weight.assign_sub(learning_rate * update)
 
     #: As in timm, weights that get no weight decay get no trust ratio either.
-    trusts_decayed_only = False
+    adapt_decayed_only = False
 
 
-def build(config: Config, rate: Any) -> keras.optimizers.Optimizer:
-    """`rate` is a number or a schedule."""
+def build(config: Config, learning_rate: Any) -> keras.optimizers.Optimizer:
+    """`learning_rate` is a number or a schedule."""
     if config.optimizer == "sgd":
-        return SGD(rate, momentum=config.momentum, nesterov=config.nesterov)
+        return SGD(learning_rate, momentum=config.momentum, nesterov=config.nesterov)
     if config.optimizer == "rmsprop":
-        return RMSprop(rate, momentum=config.momentum)
+        return RMSprop(learning_rate, momentum=config.momentum)
     if config.optimizer == "lamb":
-        lamb = Lamb(rate, beta_1=config.momentum, epsilon=1e-6)
-        lamb.trusts_decayed_only = config.weight_decay > 0
+        lamb = Lamb(learning_rate, beta_1=config.momentum, epsilon=1e-6)
+        lamb.adapt_decayed_only = config.weight_decay > 0
         return lamb
-    return Adam(rate, beta_1=config.momentum, epsilon=1e-8)
+    return Adam(learning_rate, beta_1=config.momentum, epsilon=1e-8)
 
 
 def decay_is_coupled(config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""One replica's share of a training or validation step, as pure functions for any backend."""
+"""One replica's part of a training or validation step, as pure functions for any backend."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ Differentiate = Callable[[Callable[[list[Tensor]], Any], list[Tensor]], tuple[An
 
 
 class ReplicaGradients(NamedTuple):
-    """A replica's part of a step; the whole is the sum of the shares."""
+    """A replica's part of a step. Summing over the replicas gives the whole step."""
 
     loss: Tensor
     gradients: list[Tensor]
@@ -43,7 +43,7 @@ def augmented(
         return batch
     images = compiled(device.each)(*inputs)
     if "mixes" in inputs.drawn:
-        # Whole levels are exact in float16, which halves what replicas exchange.
+        # Integer pixel values are exact in float16, which halves what replicas exchange.
         pool = gathered(ops.cast(images, "float16")) if gathered else None
         images = compiled(device.mix)(images, inputs.drawn["mixes"], pool)
     return images, labels, weights
@@ -54,7 +54,7 @@ class Step:
 
     Args:
         batch_size: Examples per step over all replicas.
-        replicas: How many shares the caller will sum; 1 if the compiler splits the batch.
+        replicas: How many replicas the caller will sum; 1 if the compiler splits the batch.
     """
 
     def __init__(
@@ -62,13 +62,13 @@ class Step:
         network: keras.Model,
         objective: Objective,
         updater: Updater,
-        roles: ParamGroups,
+        groups: ParamGroups,
         batch_size: int,
         replicas: int,
     ) -> None:
         self.objective, self.updater = objective, updater
         self.variables = updater.variables
-        self._model, self._roles = objective.forward_function(network), roles
+        self._model, self._groups = objective.forward_function(network), groups
         self.batch_size, self._replicas = batch_size, replicas
         self._position = {id(variable): index for index, variable in enumerate(self.variables)}
         weights = {id(v) for v in network.weights}
@@ -79,15 +79,17 @@ class Step:
         self.enter(0)
 
     def enter(self, epoch: int) -> bool:
-        """Thaws what trains in this epoch. Tells whether the step must be compiled anew."""
+        """Unfreezes what trains in this epoch. Tells whether the step must be compiled anew."""
         before = self.updater.active, self.batch_norms
-        self.updater.active = [role for role in self._roles.weights if role.first_epoch <= epoch]
-        self.batch_norms = [layer for layer, first in self._roles.norms if first <= epoch]
+        self.updater.active = [
+            group for group in self._groups.weights if group.first_epoch <= epoch
+        ]
+        self.batch_norms = [layer for layer, first in self._groups.norms if first <= epoch]
         return before != (self.updater.active, self.batch_norms)
 
     @property
     def momenta(self) -> dict[int, float]:
-        """TrainState of each statistic of `batch_norms` -> its momentum."""
+        """Maps the index in `variables` of each statistic of `batch_norms` to its momentum."""
         return {
             self._position[id(statistic)]: layer.momentum
             for layer in self.batch_norms
@@ -95,13 +97,13 @@ class Step:
         }
 
     def largest_momentum(self, epochs: int) -> float | None:
-        """Of the BatchNorm layers that train within so many epochs, if there are any."""
-        return max((x.momentum for x, first in self._roles.norms if first < epochs), default=None)
+        """Returns the largest momentum of the BatchNorm layers that train in those epochs."""
+        return max((x.momentum for x, first in self._groups.norms if first < epochs), default=None)
 
     @contextlib.contextmanager
     def freezing(self) -> Iterator[None]:
-        """Keeps frozen BatchNorm in inference mode. Only while tracing: models are saved thawed."""
-        frozen = [layer for layer, _ in self._roles.norms if layer not in self.batch_norms]
+        """Freezes BatchNorm layers only while the step is traced, so that they save unfrozen."""
+        frozen = [layer for layer, _ in self._groups.norms if layer not in self.batch_norms]
         for layer in frozen:
             layer.trainable = False
         try:
@@ -115,7 +117,7 @@ class Step:
     ) -> tuple[ReplicaGradients, dict[int, Tensor], ExampleOutputs]:
         """The forward and backward pass. Also returns new integer state, such as seeds."""
         inputs, _, weights = batch
-        active = [self._position[id(role.weight)] for role in self.updater.active]
+        active = [self._position[id(group.weight)] for group in self.updater.active]
         scale, _ = pure.run(self.variables, values, lambda: self.updater.loss_scale)
 
         def scaled_loss(trainable: list[Tensor]) -> tuple[Tensor, Any]:
@@ -125,24 +127,24 @@ class Step:
             losses, details = self.objective.score(batch, outputs)
             losses *= weights
             loss = ops.sum(losses) / self.batch_size + penalty / self._replicas
-            rows = ExampleOutputs(details, losses + penalty, ops.cast(weights > 0, "float32"))
-            return loss * scale, (loss, changes, rows)
+            examples = ExampleOutputs(details, losses + penalty, ops.cast(weights > 0, "float32"))
+            return loss * scale, (loss, changes, examples)
 
-        (loss, changes, rows), gradients = differentiate(
+        (loss, changes, examples), gradients = differentiate(
             scaled_loss, [values[index] for index in active]
         )
         floats = {i for i in changes if "float" in self.variables[i].dtype}
         statistics = {i: changes[i] / self._replicas for i in sorted(floats)}
         counters = {i: value for i, value in changes.items() if i not in floats}
-        return ReplicaGradients(loss, gradients, statistics), counters, rows
+        return ReplicaGradients(loss, gradients, statistics), counters, examples
 
     def update(
-        self, values: list[Tensor], whole: ReplicaGradients, counters: dict[int, Tensor]
+        self, values: list[Tensor], total: ReplicaGradients, counters: dict[int, Tensor]
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         """Returns how the step went, and the values after it."""
-        changes = {**whole.statistics, **counters}
+        changes = {**total.statistics, **counters}
         return pure.run(
-            self.variables, values, lambda: self.updater.apply(whole.loss, whole.gradients, changes)
+            self.variables, values, lambda: self.updater.apply(total.loss, total.gradients, changes)
         )
 
     def validate(self, values: list[Tensor], batch: Batch) -> ExampleOutputs:
@@ -152,7 +154,7 @@ class Step:
         return ExampleOutputs(details, losses + penalty, ops.cast(weights > 0, "float32"))
 
     def batch_statistics(self, values: list[Tensor], inputs: Tensor) -> dict[int, Tensor]:
-        """Returns this replica's share of the batch's own BatchNorm means and variances."""
+        """Returns this replica's part of the batch's own BatchNorm means and variances."""
         # From a running average of zero, one update leaves (1 - momentum) times the statistic.
         momenta = self.momenta
         zeroed = [ops.zeros_like(v) if i in momenta else v for i, v in enumerate(values)]

@@ -29,15 +29,15 @@ def _gathered(images: Tensor) -> Tensor:
     return tf.distribute.get_replica_context().all_gather(images, 0)
 
 
-def _joined(shares: Sequence[ExampleOutputs]) -> ExampleOutputs:
-    return tf.nest.map_structure(lambda *column: tf.concat(column, 0), *shares)
+def _joined(per_replica: Sequence[ExampleOutputs]) -> ExampleOutputs:
+    return tf.nest.map_structure(lambda *column: tf.concat(column, 0), *per_replica)
 
 
 class TensorFlowTrainer(Trainer):
     """Each replica's passes and update are compiled on their own, with the all-reduce between.
 
     Keras compiles a whole step or nothing, and under Mirrored that means nothing. Make this
-    outside the strategy's scope: metrics are kept once, from the rows of all replicas.
+    outside the strategy's scope: metrics are kept once, from the outputs of all replicas.
     """
 
     def __init__(
@@ -115,19 +115,23 @@ class TensorFlowTrainer(Trainer):
             own = [v + offsets[i] if i in offsets else v for i, v in enumerate(values)]
             several = self.devices.plan.replicas > 1
             batch = augmented(batch, self._compiled, _gathered if several else None)
-            share, counters, rows = self._gradients(own, batch)
+            part, counters, examples = self._gradients(own, batch)
             counters = {i: v - offsets[i] if i in offsets else v for i, v in counters.items()}
-            health, after = self._update(values, self._sum(share), counters)
+            health, after = self._update(values, self._sum(part), counters)
             for variable, value in zip(self.step.variables, after, strict=True):
                 variable.assign(value)
-            return rows._replace(mask=rows.mask * tf.cast(health["finite"], tf.float32)), health
+            return examples._replace(
+                mask=examples.mask * tf.cast(health["finite"], tf.float32)
+            ), health
 
         results = self._on_replicas(on_replica, batch)
-        return self.step.objective.measure(_joined([rows for rows, _ in results])), results[0][1]
+        return self.step.objective.measure(_joined([examples for examples, _ in results])), results[
+            0
+        ][1]
 
     def _test(self, batch: Batch) -> tuple[dict[str, Tensor], ExampleOutputs]:
-        rows = _joined(self._on_replicas(lambda b: self._validate(self._values(), b), batch))
-        return self.step.objective.measure(rows), rows
+        examples = _joined(self._on_replicas(lambda b: self._validate(self._values(), b), batch))
+        return self.step.objective.measure(examples), examples
 
     def _statistics_of(self, images: Tensor) -> dict[int, Tensor]:
         def on_replica(images: Tensor) -> dict[int, Tensor]:
@@ -138,10 +142,10 @@ class TensorFlowTrainer(Trainer):
     def _values(self) -> list[Tensor]:
         return [self.read(variable) for variable in self.step.variables]
 
-    def _sum(self, share: Any) -> Any:
+    def _sum(self, part: Any) -> Any:
         if self.devices.plan.replicas == 1:
-            return share
-        return tf.distribute.get_replica_context().all_reduce("SUM", share)
+            return part
+        return tf.distribute.get_replica_context().all_reduce("SUM", part)
 
     def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> tuple[Any, ...]:
         strategy = self.distribute_strategy
@@ -151,6 +155,6 @@ class TensorFlowTrainer(Trainer):
 
     def _batch_norms(self, alone: bool = False) -> contextlib.AbstractContextManager[None]:
         if self._sync_batch_norm and not alone:
-            return batch_norm.synchronised(self.step.batch_norms)
+            return batch_norm.synchronized(self.step.batch_norms)
         by_op = self.devices.facts.kind == "cpu" and not self.devices.plan.xla
         return batch_norm.fused(self.step.batch_norms if by_op else [])

@@ -34,7 +34,7 @@ class Trainer(keras.Model, abc.ABC):
     Attributes:
         steps_to_skip: Steps of the coming epoch that were taken before a checkpoint. `fit()`
             cannot start inside an epoch, so it passes over these without data or work.
-        on_rows: Is given the rows of every batch that is evaluated, from all devices, in NumPy.
+        on_evaluated: Is called with each evaluated batch's outputs, from all devices, in NumPy.
     """
 
     def __init__(self, network: keras.Model, step: Step, devices: Devices) -> None:
@@ -46,7 +46,7 @@ class Trainer(keras.Model, abc.ABC):
         self.steps_to_skip = 0
         self.last = LastStep()
         self._batch_norm_batches: tf.data.Dataset | None = None
-        self.on_rows: Callable[[ExampleOutputs], None] | None = None
+        self.on_evaluated: Callable[[ExampleOutputs], None] | None = None
         self._resumed_metrics = False
         self.compile(optimizer=step.updater.optimizer, jit_compile=False, auto_scale_loss=False)
 
@@ -89,7 +89,7 @@ class Trainer(keras.Model, abc.ABC):
             self.compile_training()
 
     def skip_epoch(self, steps: int) -> None:
-        """Has `fit()` go straight on to the validation of an epoch of so many steps."""
+        """Has `fit()` go straight on to the validation of an epoch of this many steps."""
         self.steps_to_skip = steps
 
     def last_learning_rate(self) -> float:
@@ -108,9 +108,9 @@ class Trainer(keras.Model, abc.ABC):
         finally:
             self._batch_norm_batches = None
 
-    def evaluated(self, logs: dict[str, Tensor], rows: ExampleOutputs) -> dict[str, Tensor]:
-        if self.on_rows:
-            self.on_rows(keras.tree.map_structure(np.asarray, rows))
+    def evaluated(self, logs: dict[str, Tensor], examples: ExampleOutputs) -> dict[str, Tensor]:
+        if self.on_evaluated:
+            self.on_evaluated(keras.tree.map_structure(np.asarray, examples))
         return logs
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -128,20 +128,20 @@ class Trainer(keras.Model, abc.ABC):
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:
-        """Exchanges the weights with their moving averages, if there are any, for a while."""
+        """Temporarily swaps the weights with their moving averages, if there are any."""
 
-        def exchange() -> None:
+        def swap() -> None:
             self.sync()
             for weight, average in self.step.updater.averages:
                 live = self.read(weight)
                 weight.assign(self.read(average))
                 average.assign(live)
 
-        exchange()
+        swap()
         try:
             yield
         finally:
-            exchange()
+            swap()
 
     def read(self, variable: keras.Variable) -> Tensor:
         """Returns a variable's value as a tensor that later assignments leave alone."""

@@ -23,7 +23,7 @@ def _norm(tensors: Sequence[Tensor]) -> Tensor:
 class Updater:
     """Applies a step to a network, or nothing of it if any part is not finite.
 
-    Its own state lives among the optimizer's variables, which `fit()` carries on every backend.
+    Its own state is stored with the optimizer's variables, which `fit()` carries on every backend.
 
     Attributes:
         active: The weights that are not frozen now. Gradients come in this order.
@@ -33,13 +33,13 @@ class Updater:
         self,
         network: keras.Model,
         optimizer: keras.optimizers.Optimizer,
-        roles: list[ParamGroup],
+        groups: list[ParamGroup],
         config: Config,
         scale_loss: bool,
     ) -> None:
         self.optimizer = optimizer
-        self.roles = self.active = roles
-        trainable = [role.weight for role in roles]
+        self.active = groups
+        trainable = [group.weight for group in groups]
         self._coupled = optimizers.decay_is_coupled(config)
         self._clip_norm = learning_rate.clip_norm(config)
         self._accumulation = config.gradient_accumulation_steps
@@ -50,12 +50,12 @@ class Updater:
         slots = optimizer.variables
         first_scale = keras.initializers.Constant(_FIRST_LOSS_SCALE)
         self._scale = optimizer.add_variable((), first_scale, "float32", name="loss_scale")
-        self._good_in_a_row, self._skipped_in_a_row, self._skipped, self._held = (
+        self._good_in_a_row, self._skipped_in_a_row, self._skipped, self._pending = (
             optimizer.add_variable((), dtype="int32", name=name)
             for name in ("good_in_a_row", "skipped_in_a_row", "skipped", "accumulated_steps")
         )
-        summed = roles if self._accumulation > 1 else []
-        self._sums = {r: optimizer.add_variable_from_reference(r.weight, "sum") for r in summed}
+        summed = groups if self._accumulation > 1 else []
+        self._sums = {g: optimizer.add_variable_from_reference(g.weight, "sum") for g in summed}
         averaged = [v for v in network.weights if "float" in v.dtype] if self._ema_decay else []
         #: Pairs of a weight, BatchNorm statistics included, and its moving average.
         self.averages = [(v, optimizer.add_variable_from_reference(v, "ema")) for v in averaged]
@@ -68,7 +68,7 @@ class Updater:
             "model": network.variables,
             "optimizer": slots,
             "guard": [self._scale, self._good_in_a_row, self._skipped_in_a_row, self._skipped],
-            "accumulation": [self._held, *self._sums.values()],
+            "accumulation": [self._pending, *self._sums.values()],
             "ema": [average for _, average in self.averages],
         }
 
@@ -111,37 +111,39 @@ class Updater:
         }
 
     def _accumulate(self, gradients: list[Tensor]) -> None:
-        sums = [self._sums[role] for role in self.active]
+        sums = [self._sums[group] for group in self.active]
         for total, gradient in zip(sums, gradients, strict=True):
             total.assign_add(gradient / self._accumulation)
-        self._held.assign_add(1)
+        self._pending.assign_add(1)
 
         def flush() -> None:
             means = [total.value for total in sums]
             self._update(means, _norm(means))
-            for variable in (self._held, *sums):
+            for variable in (self._pending, *sums):
                 variable.assign(ops.zeros(variable.shape, variable.dtype))
 
-        pure.when(ops.equal(self._held.value, self._accumulation), self.variables, flush)
+        pure.when(ops.equal(self._pending.value, self._accumulation), self.variables, flush)
 
     def _update(self, gradients: list[Tensor], norm: Tensor) -> None:
         if self._clip_norm:
             shrink = self._clip_norm / ops.maximum(norm, self._clip_norm)
             gradients = [gradient * shrink for gradient in gradients]
-        rate = ops.convert_to_tensor(self.optimizer.learning_rate)
+        lr = ops.convert_to_tensor(self.optimizer.learning_rate)
         counter = self.optimizer.iterations
         done = counter.value
-        for role, gradient in zip(self.active, gradients, strict=True):
-            # Adam corrects its averages by their age, which for a thawed weight is less.
-            counter.assign(ops.maximum(done - role.first_update, 0) if role.first_update else done)
-            if self._coupled and role.decay:
-                gradient += role.decay * role.weight.value
-            own_rate = rate if role.rate == 1 else rate * role.rate
-            decay = 0.0 if self._coupled else role.decay
-            self.optimizer.decaying_step(gradient, role.weight, own_rate, decay)
+        for group, gradient in zip(self.active, gradients, strict=True):
+            # Adam's bias correction counts updates, and a weight that was frozen has had fewer.
+            counter.assign(
+                ops.maximum(done - group.first_update, 0) if group.first_update else done
+            )
+            if self._coupled and group.decay:
+                gradient += group.decay * group.weight.value
+            weight_lr = lr if group.lr_multiplier == 1 else lr * group.lr_multiplier
+            decay = 0.0 if self._coupled else group.decay
+            self.optimizer.decaying_step(gradient, group.weight, weight_lr, decay)
         counter.assign(done + 1)
         if self.averages:
-            # A young average forgets quickly, or the random start would linger in it.
+            # The decay warms up, so that the initial weights fade from the average quickly.
             updates = ops.cast(self.optimizer.iterations.value, "float32")
             decay = ops.minimum(self._ema_decay, (1 + updates) / (10 + updates))
             for weight, average in self.averages:

@@ -16,20 +16,20 @@ from kcv_train.training import plan
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.utils import log
 
-#: Runs the passes on so many images.
+#: Runs a forward and backward pass on a batch of this many images.
 TrialStep = Callable[[int], None]
 
-_LARGEST = 1024
-_FEWEST_STEPS_PER_EPOCH = 16
-_ENOUGH_FOR_NORMS = 8
+_MAX_BATCH = 1024
+_MIN_STEPS_PER_EPOCH = 16
+_ENOUGH_FOR_BATCH_NORM = 8
 #: Room for the update, the augmentation and waiting batches, which a trial step lacks.
 _MARGIN = 1.2
-#: Growth in bytes beside which that of tracing a step is small.
+#: With this much growth in memory, in bytes, the cost of tracing a step is negligible.
 _MEASURABLE = 4 * 2**30
 
 
 def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes: int) -> int:
-    """Returns a global batch whose share on each device is a power of two."""
+    """Returns a global batch whose size on each device is a power of two."""
     replicas, phases = trainer.devices.plan.replicas, plan.Phases.of(config)
     training = phases.gradient_epochs > 0
     size = phases.full_size if training else config.image_size
@@ -40,9 +40,11 @@ def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes:
         images = np.zeros((count, *size, 3), np.uint8)
         trainer.trial_step((images, labels, np.ones(count, "float32")), training)
 
-    share = examples / replicas
-    for_data = _power_of_two(max(share / _FEWEST_STEPS_PER_EPOCH, min(share, _ENOUGH_FOR_NORMS)))
-    most = min(for_data, _LARGEST)
+    per_device = examples / replicas
+    for_data = _power_of_two(
+        max(per_device / _MIN_STEPS_PER_EPOCH, min(per_device, _ENOUGH_FOR_BATCH_NORM))
+    )
+    most = min(for_data, _MAX_BATCH)
     log.info("Looking for the largest batch that fits in memory.")
     if trainer.devices.facts.kind == "cpu":
         found = by_measuring(trial_step, most, replicas, _free_memory())
@@ -60,9 +62,9 @@ def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes:
         why = f"more may fit, but {steps if most == for_data else 'that is the limit'}"
     log.info(f"The batch is {found} on each device: {why}.")
     if training and found * replicas > 4 * plan.written_batch(config, replicas):
-        rate = "grows with it" if config.scale_learning_rate else "stays as it is"
+        effect = "grows with it" if config.scale_learning_rate else "stays as it is"
         log.warn(
-            f"That is over four times the recipe's batch, and the rate {rate}. "
+            f"That is over four times the recipe's batch, and the learning rate {effect}. "
             "Add --find_learning_rate to see what suits it."
         )
     return found * replicas
@@ -93,7 +95,7 @@ def by_trying(trial_step: TrialStep, start: int, most: int) -> int:
 
 
 def by_measuring(trial_step: TrialStep, most: int, replicas: int, free: int) -> int:
-    """Extrapolates from small batches, for a process that runs out of main memory is killed."""
+    """Extrapolates from small batches, because a process that runs out of main memory is killed."""
     idle, count = psutil.Process().memory_info().rss, 2  # oneDNN can be very slow on one image.
     # What tracing takes is charged to the images. That errs on the safe side, less as they grow.
     while True:

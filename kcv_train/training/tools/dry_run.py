@@ -10,12 +10,12 @@ from kcv_train.training.fitting import Fitting
 from kcv_train.utils import log
 from kcv_train.utils.text import duration
 
-_FEWEST_STEPS = 4
+_MIN_STEPS = 4
 _SECONDS = 10
 
 
 def _steady(seconds: list[float]) -> float:
-    """The first steps compile, and draw on batches that piled up meanwhile."""
+    """Averages the later half: the first steps compile, then use prefetched batches."""
     return statistics.fmean(seconds[len(seconds) // 2 :])
 
 
@@ -29,7 +29,7 @@ class DryRun(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         seconds = self._timer.step_seconds
-        if self._job.hosts.largest(len(seconds) >= _FEWEST_STEPS and sum(seconds[1:]) >= _SECONDS):
+        if self._job.hosts.largest(len(seconds) >= _MIN_STEPS and sum(seconds[1:]) >= _SECONDS):
             self.model.stop_training = True
 
     def on_test_end(self, logs: Any = None) -> None:
@@ -40,9 +40,9 @@ class DryRun(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         plan, seconds = self._job.plan, self._timer.step_seconds
-        step = _steady(
-            seconds[:-1] if plan.scope.runs_probe else seconds
-        )  # Its last is the solver.
+        if plan.scope.runs_probe:
+            seconds = seconds[:-1]  # The probe's last step is the solver.
+        step = _steady(seconds)
         forward = self._forward_steps * _steady(self._timer.validation_step_seconds)
         epoch = plan.steps_per_epoch * step + forward + self._save_seconds
         epochs = plan.phases.epochs

@@ -89,8 +89,8 @@ class LinearProbe(keras.callbacks.Callback):
                 self._job.writer.write(self._path(saved), data.getvalue())
             saved, saved_at = len(batches), time.monotonic()
 
-        def keep(rows: ExampleOutputs) -> None:
-            batches.append(chunk_of(rows))
+        def keep(examples: ExampleOutputs) -> None:
+            batches.append(chunk_of(examples))
             self._fitting.timer.record_step()
             if self._job.hosts.is_chief:
                 self._fitting.progress.show(
@@ -101,7 +101,7 @@ class LinearProbe(keras.callbacks.Callback):
 
         log.info("Epoch 1 fits the classifier alone, on features that are computed once.")
         if saved < steps:
-            self._trainer.on_rows = keep
+            self._trainer.on_evaluated = keep
             try:
                 self._trainer.evaluate(
                     pipeline.evaluation().skip(saved),
@@ -110,7 +110,7 @@ class LinearProbe(keras.callbacks.Callback):
                     verbose=0,
                 )
             finally:
-                self._trainer.on_rows = None
+                self._trainer.on_evaluated = None
                 save()
         return batches
 
@@ -134,9 +134,12 @@ class LinearProbe(keras.callbacks.Callback):
         return batches
 
 
-def chunk_of(rows: ExampleOutputs) -> Chunk:
+def chunk_of(examples: ExampleOutputs) -> Chunk:
     """Keeps what `fit_classifier` needs of an evaluated batch."""
-    return {"mask": rows.mask > 0, **{name: rows.details[name] for name in ("features", "labels")}}
+    return {
+        "mask": examples.mask > 0,
+        **{name: examples.details[name] for name in ("features", "labels")},
+    }
 
 
 def spread_over(split: Split, most: int) -> Split:
@@ -147,7 +150,7 @@ def spread_over(split: Split, most: int) -> Split:
 
 
 def fit_classifier(config: Config, split: Split, trainer: Trainer, batches: list[Chunk]) -> None:
-    """Sets the last layer from the rows of `split`, and adds their scores to the metrics."""
+    """Sets the last layer from the examples of `split`, and adds their scores to the metrics."""
     layer = trainer.network.get_layer("logits")
     features, labels = (
         np.concatenate([batch[name][batch["mask"]] for batch in batches])

@@ -1,4 +1,4 @@
-"""The learning-rate range test: trains briefly at a rising rate, and sees where the loss turns."""
+"""The learning-rate finder: trains briefly at a rising learning rate, until the loss rises."""
 
 import dataclasses
 import itertools
@@ -27,9 +27,9 @@ from kcv_train.training.workloads.classification.classifier_workload import Clas
 from kcv_train.utils import fs, log
 
 UPDATES = 100
-_FIRST_RATE, _LAST_RATE = 1e-6, 10.0
+_FIRST_LR, _LAST_LR = 1e-6, 10.0
 #: Updates to either side that the smoothed loss averages.
-_REACH = 4
+_SMOOTHING_RADIUS = 4
 _PROBED_IMAGES = 4096
 
 
@@ -39,7 +39,7 @@ class LearningRateSearch:
 
     Attributes:
         suggestion: For `initial_learning_rate`, with the other settings as they were.
-        rates: Each update's rate, as `initial_learning_rate` would give it.
+        rates: Each update's learning rate, as `initial_learning_rate` would give it.
         losses: The training loss before each update.
         plot: The path of an SVG file.
     """
@@ -61,8 +61,8 @@ def run(
     fs.require_reachable(folder, "run_dir")
     hosts, devices = runner.connect(config, cluster)
     hosts.from_chief(lambda: fs.make_writable(folder, "run_dir"))
-    growth = (_LAST_RATE / _FIRST_RATE) ** (1 / (UPDATES - 1))
-    rising = keras.optimizers.schedules.ExponentialDecay(_FIRST_RATE, 1, growth)
+    growth = (_LAST_LR / _FIRST_LR) ** (1 / (UPDATES - 1))
+    rising = keras.optimizers.schedules.ExponentialDecay(_FIRST_LR, 1, growth)
     with advising_on_memory(TOO_LARGE), devices.in_effect():
         config = config.replace(unfreeze_epochs=(), cache="none")
         workload = ClassifierWorkload(code, config, hosts, devices)
@@ -73,7 +73,7 @@ def run(
         with fitting.explaining_errors(planned.global_batch_size, workload.streams):
             losses = _losses(workload, trainer, planned, code)
     scale = planned.learning_rate / config.initial_learning_rate
-    rates = [_FIRST_RATE * growth**update / scale for update in range(len(losses))]
+    rates = [_FIRST_LR * growth**update / scale for update in range(len(losses))]
     found = LearningRateSearch(
         suggest(rates, losses), rates, losses, fs.join(folder, "rate_test.svg")
     )
@@ -90,7 +90,7 @@ def _losses(
         log.info("Fitting the classifier alone first, as the run would.")
         sample = workload.pipeline(linear_probe.spread_over(train, _PROBED_IMAGES), config, batch)
         chunks = []
-        trainer.on_rows = lambda rows: chunks.append(linear_probe.chunk_of(rows))
+        trainer.on_evaluated = lambda examples: chunks.append(linear_probe.chunk_of(examples))
         trainer.evaluate(sample.evaluation(), steps=sample.evaluation_steps, verbose=0)
         linear_probe.fit_classifier(config, train, trainer, chunks)
     trainer.enter(planned.phases.probe_epochs)
@@ -101,12 +101,12 @@ def _losses(
     batches = source.training(0, code.augment, trainer.devices.plan.augment_on == "device")
     steps = UPDATES * planned.steps_per_update + MOST_SKIPPED_IN_A_ROW
     with log.ProgressBar("Searching", UPDATES, unit="updates") as bar:
-        watch = _Watch(trainer, planned.steps_per_update, source.damage, bar)
-        trainer.fit(batches, steps_per_epoch=steps, callbacks=[watch], shuffle=False, verbose=0)
-    return watch.losses
+        recorder = _LossRecorder(trainer, planned.steps_per_update, source.damage, bar)
+        trainer.fit(batches, steps_per_epoch=steps, callbacks=[recorder], shuffle=False, verbose=0)
+    return recorder.losses
 
 
-class _Watch(keras.callbacks.Callback):
+class _LossRecorder(keras.callbacks.Callback):
     """Keeps each update's loss, and stops when it has clearly diverged."""
 
     def __init__(
@@ -114,7 +114,7 @@ class _Watch(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._trainer, self._accumulation, self._damage = trainer, accumulation, damage
-        self._held: list[float] = []
+        self._step_losses: list[float] = []
         self._bar = bar
         self.losses: list[float] = []
 
@@ -122,33 +122,36 @@ class _Watch(keras.callbacks.Callback):
         self._damage.check()
         health, losses = self._trainer.last.health, self.losses
         loss = float(health["loss"])
-        if health["finite"]:  # A skipped step does not move the rate on.
-            self._held.append(loss)
-        if len(self._held) == self._accumulation:
-            losses.append(statistics.fmean(self._held))
-            self._held = []
+        if health["finite"]:  # A skipped step does not advance the schedule.
+            self._step_losses.append(loss)
+        if len(self._step_losses) == self._accumulation:
+            losses.append(statistics.fmean(self._step_losses))
+            self._step_losses = []
             self._bar.set_postfix(loss=losses[-1], refresh=False)
             self._bar.update()
-        start = smoothed(losses)[: 4 * _REACH]
+        start = smoothed(losses)[: 4 * _SMOOTHING_RADIUS]
         diverged = len(losses) > len(start) and min(losses[-3:]) > 3 * max(start)
         if diverged or len(losses) == UPDATES or not math.isfinite(loss):
             self._trainer.stop_training = True
 
 
 def smoothed(losses: Sequence[float]) -> list[float]:
-    """A centred mean, which does not lag behind the rate as a running one would."""
-    spans = (losses[max(at - _REACH, 0) : at + _REACH + 1] for at in range(len(losses)))
+    """Returns a centred moving average, which does not lag as a running mean would."""
+    spans = (
+        losses[max(at - _SMOOTHING_RADIUS, 0) : at + _SMOOTHING_RADIUS + 1]
+        for at in range(len(losses))
+    )
     return [statistics.fmean(span) for span in spans]
 
 
 def suggest(rates: Sequence[float], losses: Sequence[float]) -> float:
-    """Returns a tenth of the last rate at which the smoothed loss is still near its lowest.
+    """Returns a tenth of the last learning rate at which the smoothed loss is near its lowest.
 
     The lowest point itself would be chance where the loss is flat, as it is after a probe.
     """
-    if len(losses) <= 2 * _REACH:
+    if len(losses) <= 2 * _SMOOTHING_RADIUS:
         raise RunError(
-            "The loss is not finite even at the smallest rates, so no rate can help. Check your "
+            "The loss is not finite even at the smallest learning rates. Check your "
             "own loss or model, or try --use_mixed_precision=false."
         )
     smooth = smoothed(losses)
@@ -170,7 +173,7 @@ def _publish(found: LearningRateSearch, folder: str, before: float) -> None:
     fs.write(fs.join(folder, "rate_test.csv"), f"learning_rate,loss\n{rows}".encode())
     fs.write(found.plot, found._repr_svg_().encode())
     if found.suggestion < found.rates[0] or found.suggestion > found.rates[-1] / 11:
-        log.warn("The loss has no clear turn within the range that was tried. Look at the plot.")
+        log.warn("The loss has no clear minimum within the range that was tried. Look at the plot.")
     log.result(
         f"Suggested: --initial_learning_rate {found.suggestion:g} (it is {before:g} now)\n"
         f"Plot: {found.plot}"

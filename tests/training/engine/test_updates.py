@@ -87,7 +87,7 @@ def test_an_optimizer_follows_its_formula(settings, rule):
 
 def test_a_thawed_weight_takes_adam_s_first_step_at_its_own_share_of_the_rate():
     model, config = dense(), Config(optimizer="adam")
-    late = param_groups.ParamGroup(model.weights[0], 0.0, rate=0.5, first_update=100)
+    late = param_groups.ParamGroup(model.weights[0], 0.0, lr_multiplier=0.5, first_update=100)
     updater = Updater(model, optimizers.build(config, RATE), [late], config, False)
     updater.optimizer.iterations.assign(100)
     before = model.get_weights()[0]
@@ -100,14 +100,14 @@ def test_blocks_thaw_from_the_head_down_and_their_rates_fall_towards_the_input()
     model = registry.build("ResNet18", 3, (32, 32), {})  # A stem and eight blocks.
     config = Config(freeze=0.65, unfreeze_epochs=(2, 5), layer_decay=0.5, weight_decay=0.1)
     given = param_groups.assign(model, config, plan_of(config, 8, RATE, 10))
-    found = {role.weight.path: role for role in given.weights}
+    found = {group.weight.path: group for group in given.weights}
     names = ["conv1", *(f"layer{s}_{b}_conv1" for s in (1, 2, 3, 4) for b in (0, 1)), "logits"]
     kernels = [found[f"{name}/kernel"] for name in names]
-    assert [role.first_update for role in kernels] == [50, 50, 50, 20, 20, 20, 0, 0, 0, 0]
-    assert [role.rate for role in kernels] == [0.5**n for n in range(9, -1, -1)]
-    assert {path.split("/")[1] for path, role in found.items() if role.decay} == {"kernel"}
+    assert [group.first_update for group in kernels] == [50, 50, 50, 20, 20, 20, 0, 0, 0, 0]
+    assert [group.lr_multiplier for group in kernels] == [0.5**n for n in range(9, -1, -1)]
+    assert {path.split("/")[1] for path, group in found.items() if group.decay} == {"kernel"}
     frozen = param_groups.assign(model, Config(freeze=1), plan_of(Config(), 8, RATE, 10))
-    assert [role.weight.path for role in frozen.weights] == ["logits/kernel", "logits/bias"]
+    assert [group.weight.path for group in frozen.weights] == ["logits/kernel", "logits/bias"]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_a_container_s_limit_is_read(tmp_path):
 
 
 def test_the_batch_that_is_found_trains_as_if_it_had_been_given_and_is_kept(train, monkeypatch):
-    monkeypatch.setattr(auto_batch, "_FEWEST_STEPS_PER_EPOCH", 3)
+    monkeypatch.setattr(auto_batch, "_MIN_STEPS_PER_EPOCH", 3)
     same = dict(learning_rate_schedule="Constant", warmup_steps_percentage=0, cutmix_alpha=0)
     first = train(**same, batch_size="auto", epochs=1)
     resolved = json.loads(pathlib.Path(first.dir, "config.json").read_text())["resolved"]

@@ -25,7 +25,7 @@ def test_the_suggestion_is_a_tenth_of_where_the_loss_turns(falls):
 
 
 def test_a_loss_that_is_never_finite_gets_no_suggestion():
-    with pytest.raises(RunError, match="no rate can help"):
+    with pytest.raises(RunError, match="smallest learning rates"):
         lr_finder.suggest([], [])
 
 

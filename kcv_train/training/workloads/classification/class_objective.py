@@ -25,7 +25,7 @@ class ClassificationObjective(Objective):
 
     Args:
         binary: Use binary cross-entropy although each image has one label.
-        features: Also put the classifier's input in the rows.
+        features: Also put the classifier's input in each example's `details`.
         training_sizes: The sizes of training images, beside the network's own.
     """
 
@@ -61,7 +61,7 @@ class ClassificationObjective(Objective):
         names = [metric.name for metric in self.metrics]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"Two metrics are called {repeated.pop()!r}. Give yours another name.")
-        self._try_out(classes)
+        self._check_on_sample(classes)
 
     def forward_function(self, network: keras.Model) -> Forward:
         def up_to_logits(model: keras.Model) -> keras.Model:
@@ -105,15 +105,19 @@ class ClassificationObjective(Objective):
             raise UsageError("`loss` must return a value per example, not one for the batch.")
         return ops.mean(ops.reshape(ops.cast(losses, "float32"), (ops.shape(labels)[0], -1)), -1)
 
-    def measure(self, rows: ExampleOutputs) -> dict[str, Tensor]:
-        counted, labels = rows.mask > 0, rows.details["labels"]
-        logits = ops.where(ops.expand_dims(counted, -1), rows.details["logits"], 0.0)
+    def measure(self, examples: ExampleOutputs) -> dict[str, Tensor]:
+        counted, labels = examples.mask > 0, examples.details["labels"]
+        logits = ops.where(ops.expand_dims(counted, -1), examples.details["logits"], 0.0)
         labels = ops.cast(labels > 0.5, "float32") if self._multi_label else labels
-        self._mean_loss.update_state(ops.where(counted, rows.losses, 0.0), sample_weight=rows.mask)
+        self._mean_loss.update_state(
+            ops.where(counted, examples.losses, 0.0), sample_weight=examples.mask
+        )
         for metric in self._built_in:
-            metric.update_state(labels, logits, sample_weight=rows.mask)
+            metric.update_state(labels, logits, sample_weight=examples.mask)
         for metric in self._others:
-            metric.update_state(labels, self._output_for(metric, logits), sample_weight=rows.mask)
+            metric.update_state(
+                labels, self._output_for(metric, logits), sample_weight=examples.mask
+            )
         return self.results()
 
     def _output_for(self, user: Any, logits: Tensor) -> Tensor:
@@ -122,7 +126,7 @@ class ClassificationObjective(Objective):
         activation = keras.activations.sigmoid if self._multi_label else keras.activations.softmax
         return activation(logits)
 
-    def _try_out(self, classes: int) -> None:
+    def _check_on_sample(self, classes: int) -> None:
         """Fails early on a loss or metric that does not fit, and builds those that build late."""
         labels = ops.convert_to_tensor(np.eye(classes + 1, classes, dtype="float32")[:3])
         try:

@@ -1,4 +1,4 @@
-"""Metrics that Keras lacks."""
+"""A streaming mean average precision, which Keras lacks."""
 
 import keras
 from keras import ops

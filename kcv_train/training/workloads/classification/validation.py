@@ -1,4 +1,4 @@
-"""Keeps what the model said about the validation split, so that nothing is computed twice."""
+"""Keeps the model's outputs for the validation split, so that nothing is computed twice."""
 
 from typing import Any
 
@@ -22,24 +22,24 @@ class Validation(keras.callbacks.Callback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._batches = []
-        self._trainer.on_rows = self._keep
+        self._trainer.on_evaluated = self._keep
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._trainer.on_rows = None
+        self._trainer.on_evaluated = None
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         logs.update({f"val_{name}": value for name, value in self.exact().items()})
 
     def exact(self) -> dict[str, float]:
-        """Returns the metrics that a running count can only come close to."""
+        """Returns the metrics that a running count can only approximate."""
         return (
             {"map": metrics.measure(self._predictions())["map"]} if self._split.multi_label else {}
         )
 
-    def _keep(self, rows: ExampleOutputs) -> None:
-        labels = rows.details["labels"]
+    def _keep(self, examples: ExampleOutputs) -> None:
+        labels = examples.details["labels"]
         labels = labels.astype(np.uint8) if self._split.multi_label else labels.argmax(-1)
-        self._batches.append((rows.details["logits"], labels, rows.mask > 0))
+        self._batches.append((examples.details["logits"], labels, examples.mask > 0))
 
     def latest(self) -> Predictions | None:
         """Returns the last evaluation's predictions, if this process has made one."""
@@ -54,7 +54,7 @@ class Validation(keras.callbacks.Callback):
         )
 
     def _in_storage_order(self, batches: tuple[np.ndarray, ...]) -> np.ndarray:
-        """Undoes the way in which `data.order` shares a pass among hosts."""
+        """Undoes the way in which `data.pipeline.order` divides a pass between hosts."""
         row = batches[0].shape[1:]
         table = np.stack(batches).reshape(len(batches), self._hosts, -1, *row)
         if isinstance(self._split.store, ShardedStore):
