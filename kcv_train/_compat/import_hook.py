@@ -36,7 +36,7 @@ class _Hook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return spec
 
     def __getattr__(self, name: str) -> Any:
-        """For those who only look the package up, and then ask its loader for its files."""
+        """Serves callers that look the package up only to ask its loader for files."""
         return getattr(self._loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

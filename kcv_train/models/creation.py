@@ -1,4 +1,4 @@
-"""From settled settings to a model with its pretrained weights and its head."""
+"""Creates the model that resolved settings describe, with its pretrained weights and its head."""
 
 import functools
 from collections.abc import Sequence
@@ -26,21 +26,21 @@ _IMAGENET_NAMES = "hf://microsoft/resnet-50"  # Its configuration lists them; ti
 def create(
     config: Config, class_names: Sequence[str], multi_label: bool, own: adopt.Own | None = None
 ) -> keras.Model:
-    """Returns the model of settled settings, or one made from the user's `own` model or builder."""
+    """Returns the model that `config` names, or one made from the user's `own` model or builder."""
     images, classes = common.images(config.image_size), len(class_names)
     if own is None:
-        logits, trained = _start(config, images, classes)
+        logits, trained = _with_own_head(config, images, classes)
     else:
         instance = adopt.instance(own, images, classes, config.model_kwargs)
         logits, trained = adopt.for_training(instance, images, classes)
     name = adopt.NAME if own is not None else str(config.model_name)
-    model = registry.finish(images, heads.shaped(logits, config), name, multi_label)
+    model = registry.finish(images, heads.customize(logits, config), name, multi_label)
     heads.restore(model, trained, class_names)
     return model
 
 
 def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
-    """Returns a classifier in the Hub's format, whole, and the metadata that ours would have."""
+    """Returns a classifier in the Hub's format, with its head, and metadata like a run's."""
     weights = pretrained.find(reference, None)
     if not isinstance(weights, Published) or weights.model_name is None:
         raise UsageError(f"{reference} holds weights but no model. {locate.KINDS}")
@@ -70,31 +70,33 @@ def _imagenet_names() -> tuple[str, ...] | None:
         return None
 
 
-def _start(config: Config, images: KerasTensor, classes: int) -> Pretrained:
+def _with_own_head(config: Config, images: KerasTensor, classes: int) -> Pretrained:
     name, kwargs = str(config.model_name), config.model_kwargs
     weights = pretrained.find(config.pretrained, name)
     if isinstance(weights, Published):
         return _from_published(weights, config, images, classes)
     if weights and weights.model_name:
         return _from_saved(weights, config, images, classes)
-    usual, trained = config.pretrained is True, PretrainedHead()
+    default_weights, trained = config.pretrained is True, PretrainedHead()
     if name.startswith(keras_cv_hub.KERAS_HUB):
-        scaled, classifier = keras_cv_hub.keras_hub_classifier(name, images, usual, kwargs)
+        scaled, classifier = keras_cv_hub.keras_hub_classifier(
+            name, images, default_weights, kwargs
+        )
         logits, trained = adopt.for_training(classifier, scaled, classes)
-        trained = trained if usual else PretrainedHead()
-    elif usual and (found := registry.architecture(name)) and found.apply_pretrained:
+        trained = trained if default_weights else PretrainedHead()
+    elif default_weights and (found := registry.architecture(name)) and found.apply_pretrained:
         build = functools.partial(registry.apply, name, images, classes, kwargs)
         return found.apply_pretrained(config, images, build)
     else:
         logits = registry.apply(name, images, classes, kwargs)
     if weights:
-        head = keras_weights.load(images, logits, weights.source.path, _misfit(config))
+        head = keras_weights.load(images, logits, weights.source.path, _mismatch(config))
         is_imagenet = len(head) == 1 and len(head[0][1]) == len(heads.IMAGENET)
         trained = PretrainedHead(head, heads.IMAGENET if is_imagenet else None)
     return logits, trained
 
 
-def _misfit(config: Config) -> str:
+def _mismatch(config: Config) -> str:
     return f"{config.pretrained} does not fit {config.model_name}"
 
 
@@ -105,13 +107,13 @@ def _from_published(
     family = registry.family_of(name)
     if family is None or family.torch is None:
         titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
-        raise UsageError(f"{_misfit(config)}: safetensors files load only into: {titles}.")
-    ours = {**weights.options, **family.torch.options}
-    logits = registry.apply(name, images, classes, config.model_kwargs, **ours)
+        raise UsageError(f"{_mismatch(config)}: safetensors files load only into: {titles}.")
+    arguments = {**weights.options, **family.torch.options}
+    logits = registry.apply(name, images, classes, config.model_kwargs, **arguments)
     backbone = keras.Model(images, keras_internals.input_of(logits), name=name)
     if weights.normalisation:
         scaling = backbone.get_layer("normalised")
-        scaling.scale, scaling.offset = common.standardising(*weights.normalisation)
+        scaling.scale, scaling.offset = common.scale_and_offset(*weights.normalisation)
     head = torch_weights.load(backbone, weights.file, family.torch.renames)
     return logits, PretrainedHead(head, weights.class_names)
 
@@ -129,15 +131,15 @@ def _from_saved(
             "your own, import them first."
         ) from None
     for layer in keras_internals.all_layers(saved):
-        layer.trainable = True  # What the earlier run froze is no concern of this one.
+        layer.trainable = True  # This run decides for itself what to freeze.
     old = saved.get_layer("logits")
     trained = PretrainedHead(keras_weights.values_of(heads.layers_of(saved)), weights.class_names)
-    features, rate = heads.bare(old.output)
+    features, dropout = heads.head_input(old.output)
     backbone = keras.Model(saved.inputs[0], features, name=saved.name)
     if config.model_kwargs:
         logits = registry.apply(str(config.model_name), images, classes, config.model_kwargs)
         keras_weights.load(
-            images, logits, keras_weights.values_of(backbone.layers), _misfit(config)
+            images, logits, keras_weights.values_of(backbone.layers), _mismatch(config)
         )
         _copy_scaling(backbone, keras.Model(images, logits))
         return logits, trained
@@ -147,12 +149,12 @@ def _from_saved(
         was_flattened = any(layer.name == "head_flatten" for layer in saved.layers)
         pool = keras.layers.GlobalAveragePooling2D if was_flattened else keras.layers.Flatten
         x = pool(name="head_pool")(x)
-    x = keras.layers.Dropout(rate, name="head_dropout")(x) if rate else x
+    x = keras.layers.Dropout(dropout, name="head_dropout")(x) if dropout else x
     return common.logits(x, classes, old.kernel_initializer, old.kernel_regularizer), trained
 
 
 def _copy_scaling(source: keras.Model, target: keras.Model) -> None:
     for layer in source.layers:
         if layer.name == "normalised":
-            twin = target.get_layer(layer.name)
-            twin.scale, twin.offset = layer.scale, layer.offset
+            copy = target.get_layer(layer.name)
+            copy.scale, copy.offset = layer.scale, layer.offset

@@ -13,7 +13,7 @@ from kcv_train.utils import fs
 
 KINDS = "Give a run folder, a .keras file or hf://owner/name."
 HUB = "hf://"
-#: The files of a model that is saved as the Hugging Face Hub has it.
+#: The files of a model that is saved in the layout of the Hugging Face Hub.
 HUB_WEIGHTS, HUB_CONFIG, HUB_PROCESSOR = (
     "model.safetensors", "config.json", "preprocessor_config.json",
 )  # fmt: skip
@@ -21,7 +21,7 @@ _PICKLES = (".pt", ".pth", ".bin")
 
 
 class Format(enum.Enum):
-    """Each has its files' endings."""
+    """How a model is stored. The values are file extensions."""
 
     HUB = ()
     KERAS = (".keras",)
@@ -35,8 +35,8 @@ class Located:
 
     Attributes:
         data: A `.keras` file's bytes. They are read once, since a live run may replace the file.
-        metadata: Ours, if such a file has it.
-        run: The folder and record of the run that made it, if it still lies there.
+        metadata: What kcv_train stored in a `.keras` file, if anything.
+        run: The folder and record of the run that made it, if the file is still in that folder.
         remark: What the user should know about which of a run's models this is.
     """
 
@@ -49,7 +49,7 @@ class Located:
 
     @property
     def hub_config(self) -> str | None:
-        """The path of the configuration that lies beside a safetensors file, if one does."""
+        """The path of the configuration beside a safetensors file, if there is one."""
         path = fs.join(os.path.dirname(self.path) or ".", HUB_CONFIG)
         return path if self.format is Format.SAFETENSORS and fs.exists(path) else None
 
@@ -127,7 +127,7 @@ def _in_folder(path: str) -> Located:
 
 
 def local_copy(reference: str, setting: str) -> str:
-    """Returns a cached copy of a remote file, or of a remote folder's model. Others stay put."""
+    """Returns a cached copy of a remote file, or of a remote folder's model. Local paths stay."""
     if reference.startswith(HUB) or not fs.is_remote(reference):
         return reference
     fs.require_reachable(reference, setting)
@@ -146,7 +146,7 @@ def local_copy(reference: str, setting: str) -> str:
 
 
 def is_reference(text: str) -> bool:
-    """Tells a reference from a model's name."""
+    """Returns whether `text` refers to stored weights, as opposed to naming a model."""
     path = os.path.expanduser(text)
     if fs.is_remote(path) or _format_of(path):
         return True
@@ -164,6 +164,6 @@ def model_hint(reference: str) -> str | None:
     if fs.is_remote(reference):
         return None if _format_of(reference) is Format.SAFETENSORS else name
     found = locate(reference, "pretrained")
-    if found.hub_config and isinstance(about := fs.read_json(found.hub_config), dict):
-        return str(about.get("model_type") or about.get("architecture") or name)
+    if found.hub_config and isinstance(config := fs.read_json(found.hub_config), dict):
+        return str(config.get("model_type") or config.get("architecture") or name)
     return model_file.classifier_name(found.data)

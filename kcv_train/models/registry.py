@@ -1,4 +1,4 @@
-"""The models that can be asked for by name, and what they all have in common."""
+"""Finds and builds models by name."""
 
 import re
 from collections.abc import Mapping
@@ -43,16 +43,16 @@ def architecture(name: str) -> Architecture | None:
     return family.architectures[name] if family else None
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[-_/\s]", "", name.lower().removesuffix(".pt"))
 
 
 def _find(spelling: str, family: Family, aliases: Mapping[str, str]) -> str | None:
-    plain = _plain(spelling)
+    key = _normalized(spelling)
     for pattern, template in aliases.items():
-        if found := re.fullmatch(pattern, plain):
-            plain = found.expand(template)
-    return next((name for name in family.architectures if _plain(name) == plain), None)
+        if found := re.fullmatch(pattern, key):
+            key = found.expand(template)
+    return next((name for name in family.architectures if _normalized(name) == key), None)
 
 
 def find(spelling: str) -> str | None:
@@ -117,21 +117,22 @@ def build(
 
 
 def apply(
-    name: str, images: keras.KerasTensor, num_classes: int, kwargs: dict[str, Any], **ours: Any
+    name: str, images: keras.KerasTensor, num_classes: int, kwargs: dict[str, Any], **internal: Any
 ) -> keras.KerasTensor:
-    """Returns a new model's logits. `ours` are arguments that need not be among its options."""
+    """Returns a new model's logits. `internal` arguments need not be among its options."""
     check_options(name, kwargs)
     found = architecture(name)
     assert found is not None
     try:
-        return found.apply(images, num_classes, **kwargs, **ours)
+        return found.apply(images, num_classes, **kwargs, **internal)
     except UsageError:
         raise
     except (ValueError, TypeError) as error:
         given = f" with model_kwargs={kwargs}" if kwargs else ""
+        settings = "`image_size` or `model_kwargs`" if kwargs else "`image_size`"
         raise UsageError(
             f"{name} cannot be built for {images.shape[1]}x{images.shape[2]} images{given}: "
-            f"{first_sentence(error)}. Change `image_size`{' or `model_kwargs`' if kwargs else ''}."
+            f"{first_sentence(error)}. Change {settings}."
         ) from error
 
 
@@ -152,9 +153,9 @@ def check_options(name: str, kwargs: dict[str, Any]) -> None:
     options = found.options if (found := architecture(name)) else ()
     accepted = f"It takes: {', '.join(options)}." if options else "It takes none."
     for key in kwargs:
-        if key in applications.SET_BY_US and key not in options:
-            reason = applications.SET_BY_US[key]
+        if key in applications.RESERVED_ARGUMENTS and key not in options:
+            reason = applications.RESERVED_ARGUMENTS[key]
             raise UsageError(f"Remove `{key}` from `model_kwargs`: {reason}.")
         if key not in options:
             hint = did_you_mean(key, options) or f" {accepted}"
-            raise UsageError(f"`model_kwargs` has `{key}`, which is no option of {name}.{hint}")
+            raise UsageError(f"`model_kwargs` has `{key}`, which is not an option of {name}.{hint}")

@@ -1,4 +1,4 @@
-"""ImageNet-1k's order of classes, by which the synset n01440764 finds the class called "tench"."""
+"""ImageNet-1k's class order, which matches a synset such as n01440764 to a name like "tench"."""
 
 import functools
 import importlib.metadata
@@ -10,12 +10,12 @@ _SYNSET = re.compile(r"n[0-9]{8}")
 
 
 def is_imagenet(names: Sequence[str]) -> bool:
-    """Tells whether a class list is ImageNet's, in the usual order, however it is worded."""
+    """Returns whether a class list is ImageNet's, in the usual order, however it is worded."""
     return len(names) == CLASSES and names[0].lower().startswith(("tench", "n01440764"))
 
 
 def number_of(name: str) -> int | None:
-    """Returns a synset's place in that order, or None if `name` is not one of them."""
+    """Returns a synset's class index, or None if `name` is not one of them."""
     return _numbers().get(name) if _SYNSET.fullmatch(name) else None
 
 

@@ -147,7 +147,7 @@ def test_names_forgive_case_and_typos_get_suggestions():
 @pytest.mark.parametrize(
     ("name", "size", "kwargs", "message"),
     [
-        ("MobileNet", 32, {"alpa": 1}, "no option of MobileNet. Did you mean alpha"),
+        ("MobileNet", 32, {"alpa": 1}, "not an option of MobileNet. Did you mean alpha"),
         ("ResNet50", 32, {"depth": 1}, "It takes none"),
         ("ResNet18", 32, {"classes": 3}, "comes from the data"),
         ("VGG16", 32, {"weights": "imagenet"}, "Remove `weights`"),

@@ -18,8 +18,8 @@ from kcv_train.models.family import Architecture, Family, Pretrained
 from kcv_train.models.surgery import heads
 from kcv_train.models.weights import hub, keras_weights
 
-#: Arguments of the Keras constructors that are not the user's to give, and why.
-SET_BY_US = {
+#: Arguments of the Keras constructors that `model_kwargs` may not set, and why.
+RESERVED_ARGUMENTS = {
     "classes": "the number of classes comes from the data",
     "classifier_activation": "the labels decide between softmax and sigmoid",
     "include_preprocessing": "every model scales its own input",
@@ -67,7 +67,7 @@ def _apply(
         classes=num_classes,
         **options,
     )
-    # Swap the classifier for its float32 twin. The MobileNets' is a 1x1 convolution of one pixel.
+    # Replace the classifier with a float32 one. The MobileNets' is a 1x1 convolution of one pixel.
     classifier = next(layer for layer in reversed(network.layers) if layer.weights)
     features = classifier.input
     if len(features.shape) > 2:
@@ -95,14 +95,14 @@ def _downloaded(
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
             warnings.simplefilter("ignore")
-            try:  # The MobileNets have weights for several sizes; other tops insist on one.
+            try:  # The MobileNets have weights for several sizes; other heads accept only one.
                 return constructor(input_shape=(*image_size, 3))
             except ValueError:
                 return constructor()
     except Exception as error:  # A failed download is a bare Exception.
         raise UsageError(
             f"Could not get Keras's ImageNet weights for {name} ({first_sentence(error)}). "
-            f"{hub.OTHER_WAYS}"
+            f"{hub.ALTERNATIVES}"
         ) from None
 
 
@@ -115,7 +115,7 @@ def _architectures() -> dict[str, Architecture]:
             parameters = inspect.signature(constructor).parameters
             found[name] = Architecture(
                 apply=functools.partial(_apply, constructor, _SCALING[family]),
-                options=tuple(key for key in parameters if key not in SET_BY_US),
+                options=tuple(key for key in parameters if key not in RESERVED_ARGUMENTS),
                 weights="ImageNet, from Keras",
                 apply_pretrained=_apply_pretrained,
             )

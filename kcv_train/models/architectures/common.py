@@ -18,14 +18,16 @@ def rescale(x: keras.KerasTensor, scale: Any, offset: Any) -> keras.KerasTensor:
     return keras.layers.Rescaling(scale, offset, dtype="float32", name="normalised")(x)
 
 
-def standardising(mean: Sequence[float], std: Sequence[float]) -> tuple[list[float], list[float]]:
-    """Returns the scale and offset for 0-255, given each channel's mean and deviation in 0-1."""
+def scale_and_offset(
+    mean: Sequence[float], std: Sequence[float]
+) -> tuple[list[float], list[float]]:
+    """Returns the scale and offset for 0-255, given each channel's mean and std in 0-1."""
     return [1 / (255 * s) for s in std], [-m / s for m, s in zip(mean, std, strict=True)]
 
 
 def imagenet_scaling(images: keras.KerasTensor) -> keras.KerasTensor:
-    """Standardises each channel with ImageNet's mean and deviation."""
-    return rescale(images, *standardising(IMAGENET_MEAN, IMAGENET_STD))
+    """Standardises each channel with ImageNet's mean and standard deviation."""
+    return rescale(images, *scale_and_offset(IMAGENET_MEAN, IMAGENET_STD))
 
 
 def symmetric_scaling(images: keras.KerasTensor) -> keras.KerasTensor:
@@ -52,14 +54,14 @@ def logits(
 
 
 def drop_rates(stochastic_depth: float, blocks: int) -> list[float]:
-    """Returns each block's chance of being skipped, which rises evenly from 0."""
+    """Returns each block's drop-path rate, which rises linearly from 0."""
     if type(stochastic_depth) not in (int, float) or not 0 <= stochastic_depth < 1:
         raise ValueError("`stochastic_depth` must be a number from 0 to below 1")
     return [stochastic_depth * index / (blocks - 1) for index in range(blocks)]
 
 
 def drop_path(branch: keras.KerasTensor, rate: float, name: str) -> keras.KerasTensor:
-    """Drops a residual branch whole, for each image on its own, while training."""
+    """Drops a whole residual branch at random for each image, while training."""
     if not rate:
         return branch
     noise_shape = (None, *[1] * (len(branch.shape) - 1))

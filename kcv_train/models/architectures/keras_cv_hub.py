@@ -80,7 +80,7 @@ def _fetching(what: str) -> Iterator[None]:
             yield
     except Exception as error:  # Each hub's client has errors of its own.
         raise UsageError(
-            f"Could not load {what} ({first_sentence(error)}). {hub.OTHER_WAYS}"
+            f"Could not load {what} ({first_sentence(error)}). {hub.ALTERNATIVES}"
         ) from None
 
 

@@ -63,7 +63,7 @@ def _apply(
     zero_last_gamma: bool = False,
     stochastic_depth: float = 0.0,
 ) -> KerasTensor:
-    """`zero_last_gamma` starts every block as its shortcut alone."""
+    """`zero_last_gamma` initialises every block to pass on only its shortcut."""
     if not isinstance(zero_last_gamma, bool):
         raise TypeError("`zero_last_gamma` must be True or False")
     branch = _bottleneck if bottleneck else _basic

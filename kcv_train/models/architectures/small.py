@@ -1,4 +1,4 @@
-"""A small fast net for pictures of 28 to 32 pixels."""
+"""A small, fast network for images of 28 to 32 pixels."""
 
 from keras import KerasTensor, layers
 

@@ -70,7 +70,7 @@ class Tokens(keras.Layer):
         return ops.matmul(ops.convert_to_tensor(np.kron(*matrices)), table)
 
     def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[0], shape[1] * shape[2] + self.class_token, shape[3]
+        return shape[0], shape[1] * shape[2] + (1 if self.class_token else 0), shape[3]
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "grid": self.grid, "class_token": self.class_token}

@@ -1,4 +1,4 @@
-"""Makes one of our classifiers out of a model that someone else wrote, to train or to use it."""
+"""Adapts a model that was built elsewhere, for training or for inference."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,8 +15,8 @@ from kcv_train.utils import log
 
 Own: TypeAlias = keras.Model | Callable[..., keras.Model]
 NAME = "Custom"
-_SQUASHES = (keras.activations.softmax, keras.activations.sigmoid)
-_USUAL_SIDE = 224
+_PROBABILITY_ACTIVATIONS = (keras.activations.softmax, keras.activations.sigmoid)
+_DEFAULT_SIDE = 224
 _LUMA = np.array([[0.299], [0.587], [0.114]], "float32")
 _CONTRACT = (
     "`model` is a keras.Model, or a function (input_shape, num_classes, **model_kwargs) that "
@@ -69,17 +69,17 @@ def for_training(
             f"({first_sentence(error)}). Check `image_size`. {_CONTRACT}"
         ) from error
     features, dense = _without_classifier(output)
-    rate = 0.0
+    dropout_rate = 0.0
     if dense and type(dropout := keras_internals.producer(features)) is layers.Dropout:
-        features, rate = keras_internals.input_of(features), dropout.rate
-    x = _onto(x, inputs, features)
+        features, dropout_rate = keras_internals.input_of(features), dropout.rate
+    x = _apply_body(x, inputs, features)
     if dense:
         kernel, *bias = dense.get_weights()
         values = [kernel, bias[0] if bias else np.zeros(dense.units, "float32")]
-        x = layers.Dropout(rate, name="head_dropout")(x) if rate else x
+        x = layers.Dropout(dropout_rate, name="head_dropout")(x) if dropout_rate else x
         logits = common.logits(x, classes, dense.kernel_initializer, dense.kernel_regularizer)
         return logits, heads.PretrainedHead([values] if dense.units > 1 else [])
-    if output.shape[1:] == (classes,):  # Scores from a classifier that is out of our reach.
+    if output.shape[1:] == (classes,):  # Scores from a classifier inside a nested model.
         if _output_kind(model, NAME, inputs.shape[1:])[0] == "softmax":
             x = _log(ops.cast(x, "float32"))
         return common.logits(x, classes, "identity"), heads.PretrainedHead()
@@ -93,17 +93,17 @@ def _without_classifier(output: KerasTensor) -> tuple[KerasTensor, layers.Dense 
     x, last = output, keras_internals.producer(output)
     if isinstance(last, layers.Softmax) or (
         isinstance(last, layers.Activation)
-        and last.activation in (*_SQUASHES, keras.activations.linear)
+        and last.activation in (*_PROBABILITY_ACTIVATIONS, keras.activations.linear)
     ):
         x = keras_internals.input_of(x)
         last = keras_internals.producer(x)
     plain = isinstance(last, layers.Dense) and len(x.shape) == 2
-    if plain and last.activation in (*_SQUASHES, keras.activations.linear):
+    if plain and last.activation in (*_PROBABILITY_ACTIVATIONS, keras.activations.linear):
         return keras_internals.input_of(x), last
     return x, None
 
 
-def _onto(x: KerasTensor, inputs: KerasTensor, features: KerasTensor) -> KerasTensor:
+def _apply_body(x: KerasTensor, inputs: KerasTensor, features: KerasTensor) -> KerasTensor:
     """Applies the graph from `inputs` to `features`; as one layer if its names clash with ours."""
     body = keras.Model(inputs, features, name="body")
     ours = ("images", "logits", "probabilities", "head_", keras_internals.producer(x).name)
@@ -114,15 +114,15 @@ def _onto(x: KerasTensor, inputs: KerasTensor, features: KerasTensor) -> KerasTe
 def for_inference(
     model: keras.Model, name: str, preprocessing: dict[str, Any], named: bool
 ) -> tuple[keras.Model, dict[str, Any]]:
-    """Returns a model with "logits" and "probabilities", and a metadata on it.
+    """Returns a model with "logits" and "probabilities", and its metadata.
 
     Args:
-        preprocessing: What the user said, which need not be assumed.
+        preprocessing: The settings that the user gave. The others are assumed.
         named: Whether the user names the classes.
     """
     height, width, channels = _input_shape(model, name)
-    open_size = preprocessing.get("image_size", (_USUAL_SIDE, _USUAL_SIDE))
-    size = (height or open_size[0], width or open_size[1])
+    default_size = preprocessing.get("image_size", (_DEFAULT_SIDE, _DEFAULT_SIDE))
+    size = (height or default_size[0], width or default_size[1])
     kind, outputs = _output_kind(model, name, (*size, channels) if channels else size)
     multi_label, classes = kind == "sigmoid" and outputs > 1, max(outputs, 2)
     ours = [layer.name for layer in model.layers[-2:]] == ["logits", "probabilities"]
@@ -135,7 +135,7 @@ def for_inference(
     if not (height and width) and "image_size" not in preprocessing:
         assumed.append(f"its size is {size[0]}x{size[1]} (--image_size)")
     if "resize_mode" not in preprocessing:
-        assumed.append("pictures are cropped at the centre (--resize_mode)")
+        assumed.append("images are cropped at the centre (--resize_mode)")
     if not named:
         assumed.append(f"its classes are numbered 0 to {classes - 1} (--class_names)")
     log.info(f"{name} has no record of its training. Assuming that {'; '.join(assumed)}.")
@@ -167,17 +167,19 @@ def _input_shape(model: keras.Model, name: str) -> tuple[int | None, int | None,
 
 def _output_kind(model: keras.Model, name: str, shape: tuple[int, ...]) -> tuple[str, int]:
     """Returns "softmax", "sigmoid" or "logits", and the number of outputs."""
-    tried = model(np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype("float32"))
-    if len(getattr(tried, "shape", ())) != 2:
+    output = model(np.random.default_rng(0).uniform(0, 255, (2, *shape)).astype("float32"))
+    if len(getattr(output, "shape", ())) != 2:
         raise UsageError(f"{name} is not a classifier: it does not give one score per class.")
-    values = ops.convert_to_numpy(ops.cast(tried, "float32"))
+    values = ops.convert_to_numpy(ops.cast(output, "float32"))
     last = model
     while isinstance(last, keras.Model) and last.layers:
         last = next((x for x in reversed(last.layers) if not _passes_through(x)), None)
     if getattr(last, "activation", None) is keras.activations.sigmoid:
         return "sigmoid", values.shape[1]
-    adds_up = values.shape[1] > 1 and values.min() >= 0 and np.allclose(values.sum(1), 1, atol=0.02)
-    return "softmax" if adds_up else "logits", values.shape[1]
+    sums_to_one = (
+        values.shape[1] > 1 and values.min() >= 0 and np.allclose(values.sum(1), 1, atol=0.02)
+    )
+    return "softmax" if sums_to_one else "logits", values.shape[1]
 
 
 def _passes_through(layer: keras.Layer) -> bool:

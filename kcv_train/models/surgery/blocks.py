@@ -1,4 +1,4 @@
-"""Divides a model into the blocks that freezing and layer-wise rates count."""
+"""Divides a model into the blocks that freezing and layer-wise learning rates count."""
 
 import collections
 import re

@@ -51,7 +51,7 @@ def resized(model: keras.Model, size: tuple[int, int]) -> keras.Model:
 
 @contextlib.contextmanager
 def resizing(model: keras.Model, size: tuple[int, int]) -> Iterator[None]:
-    """Explains a model's failure to take another size."""
+    """Raises a UsageError if the model cannot take the other image size."""
     try:
         yield
     except (ValueError, TypeError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The head of a classifier: how it is shaped, and when a pretrained one still serves."""
+"""Builds the head of a classifier, and restores a pretrained one where it fits."""
 
 import dataclasses
 import re
@@ -37,15 +37,15 @@ def layers_of(model: keras.Model) -> list[keras.Layer]:
     return [x for x in model.layers if re.fullmatch(r"head_dense_\d+|logits", x.name)]
 
 
-def bare(logits: KerasTensor) -> tuple[KerasTensor, float]:
+def head_input(logits: KerasTensor) -> tuple[KerasTensor, float]:
     """Returns the tensor from which the head starts, and the head's dropout rate."""
-    x, rate = keras_internals.input_of(logits), 0.0
+    x, dropout = keras_internals.input_of(logits), 0.0
     while True:
         layer = keras_internals.producer(x)
         if type(layer) is layers.Dropout:
-            rate = rate or layer.rate
+            dropout = dropout or layer.rate
         elif not (isinstance(layer, layers.Flatten) or layer.name.startswith("head_dense_")):
-            return x, rate
+            return x, dropout
         x = keras_internals.input_of(x)
 
 
@@ -63,12 +63,12 @@ def feature_map(x: KerasTensor) -> KerasTensor | None:
     return found
 
 
-def shaped(logits: KerasTensor, config: Config) -> KerasTensor:
+def customize(logits: KerasTensor, config: Config) -> KerasTensor:
     """Returns the logits of the head that the settings describe, in place of the model's own."""
     if not (config.flatten_features or config.dense_layers or config.dropout is not None):
         return logits
-    x, rate = bare(logits)
-    rate = rate if config.dropout is None else config.dropout
+    x, dropout = head_input(logits)
+    dropout = dropout if config.dropout is None else config.dropout
     if config.flatten_features:
         if (x := feature_map(logits)) is None:
             raise UsageError(
@@ -79,9 +79,9 @@ def shaped(logits: KerasTensor, config: Config) -> KerasTensor:
         x = layers.Flatten(name="head_features")(x)
     for index in range(config.dense_layers):
         x = layers.Dense(_DENSE_UNITS, "relu", name=f"head_dense_{index}")(x)
-        x = layers.Dropout(rate, name=f"head_dropout_{index}")(x) if rate else x
-    if rate and not config.dense_layers:
-        x = layers.Dropout(rate, name="head_dropout")(x)
+        x = layers.Dropout(dropout, name=f"head_dropout_{index}")(x) if dropout else x
+    if dropout and not config.dense_layers:
+        x = layers.Dropout(dropout, name="head_dropout")(x)
     old = keras_internals.producer(logits)
     initializer = "glorot_uniform" if config.dense_layers else old.kernel_initializer
     return common.logits(x, old.units, initializer, old.kernel_regularizer)
@@ -99,18 +99,18 @@ def restore(model: keras.Model, trained: PretrainedHead, class_names: Sequence[s
         return
     for layer, values in zip(hidden, old_hidden, strict=True):
         layer.set_weights(values)
-    order = _order(trained.class_names, len(bias), class_names)
-    if order is None:
+    columns = _columns(trained.class_names, len(bias), class_names)
+    if columns is None:
         other = " other" if len(bias) == len(class_names) else ""
         log.info(
             f"The pretrained head is for {len(bias)}{other} classes, so a new one for these "
             f"{len(class_names)} takes its place."
         )
     else:
-        classifier.set_weights([kernel[:, order], bias[order]])
+        classifier.set_weights([kernel[:, columns], bias[columns]])
 
 
-def _order(old: Sequence[str] | None, count: int, new: Sequence[str]) -> list[int] | None:
+def _columns(old: Sequence[str] | None, count: int, new: Sequence[str]) -> list[int] | None:
     """Returns the old classifier's column for each new class, or None if the classes differ."""
     if count != len(new):
         return None

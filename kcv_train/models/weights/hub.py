@@ -6,7 +6,7 @@ from kcv_train.errors import UsageError, reason
 from kcv_train.utils import log
 
 #: Ends every message about weights that could not be downloaded.
-OTHER_WAYS = (
+ALTERNATIVES = (
     "Give weights on this machine with --pretrained PATH, or train from scratch with "
     "--nopretrained."
 )
@@ -48,4 +48,4 @@ def fetch(reference: str, name: str, optional: bool = False) -> str | None:
         problem = "the Hub has no such model; check the name, and set HF_TOKEN if it is private"
     except Exception as error:  # Each version of the client has its own HTTP library's errors.
         problem = reason(error)
-    raise UsageError(f"Could not download {reference} ({problem}). {OTHER_WAYS}")
+    raise UsageError(f"Could not download {reference} ({problem}). {ALTERNATIVES}")

@@ -21,7 +21,7 @@ class Published:
 
     Attributes:
         preprocessing: Those of `config.PREPROCESSING` that the checkpoint states.
-        normalisation: Mean and deviation of RGB in 0-1, or None for the architecture's usual ones.
+        normalisation: Mean and std of RGB in 0-1, or None for the architecture's defaults.
         options: Further arguments for the architecture.
     """
 
@@ -78,20 +78,20 @@ def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
 
 
 def _timm(label: str, config: Json) -> Published:
-    architecture, about = config["architecture"], config.get("pretrained_cfg", config)
+    architecture, settings = config["architecture"], config.get("pretrained_cfg", config)
     if (name := registry.find_for_torch(architecture)) is None:
         raise _unsupported(label, f"a {architecture}")
     names = config.get("label_names") or config.get("labels")
     if not names and config.get("num_classes") == 1000:
         names = heads.IMAGENET
-    squash = about.get("crop_mode") == "squash"
+    squash = settings.get("crop_mode") == "squash"
     preprocessing = {
-        "image_size": tuple(about.get("input_size", (3, 224, 224))[1:]),
+        "image_size": tuple(settings.get("input_size", (3, 224, 224))[1:]),
         "resize_mode": "squash" if squash else "crop",
-        "eval_crop": min(about.get("crop_pct", 0.875), 1.0),
-        "eval_interpolation": about.get("interpolation", "bicubic"),
+        "eval_crop": min(settings.get("crop_pct", 0.875), 1.0),
+        "eval_interpolation": settings.get("interpolation", "bicubic"),
     }
-    normalisation = (about["mean"], about["std"]) if "mean" in about else None
+    normalisation = (settings["mean"], settings["std"]) if "mean" in settings else None
     return Published("", name, preprocessing, normalisation, _names(names))
 
 
@@ -133,12 +133,12 @@ def _processor_preprocessing(processor: Json, model_type: str) -> Json:
         size, mode, crop = cropped, "crop", min(cropped[0] / size[0], 1.0)
     elif "crop_pct" in processor and size[0] < 384:
         mode, crop = "crop", processor["crop_pct"]
-    usual = 2 if model_type == "vit" else 3
+    default_filter = 2 if model_type == "vit" else 3
     return {
         "image_size": size,
         "resize_mode": mode,
         "eval_crop": crop,
-        "eval_interpolation": _FILTERS.get(processor.get("resample", usual), "bicubic"),
+        "eval_interpolation": _FILTERS.get(processor.get("resample", default_filter), "bicubic"),
     }
 
 

@@ -35,13 +35,13 @@ def load(images: KerasTensor, logits: KerasTensor, source: str | Values, label: 
     Args:
         label: What an error says before its reason, such as "a.h5 does not fit MobileNet".
     """
-    features, _ = heads.bare(logits)
+    features, _ = heads.head_input(logits)
     feature_map = heads.feature_map(logits)
     body = keras.Model(images, features if feature_map is None else feature_map)
     top = [x for x in keras.Model(images, features).layers if x.weights and x not in body.layers]
     try:
         rest = _load_file(body, source) if isinstance(source, str) else _assign(body, source)
-        _mend_efficientnet(body)
+        _fix_efficientnet_variances(body)
         return _load_top(top, rest)
     except (ValueError, KeyError) as error:
         raise UsageError(
@@ -75,7 +75,7 @@ def _fits(layer: keras.Layer, arrays: list[np.ndarray]) -> bool:
 
 def _load_file(body: keras.Model, path: str) -> Values:
     with tempfile.TemporaryDirectory() as folder:
-        copy = os.path.join(folder, KERAS_WEIGHTS)  # Keras goes by the ending.
+        copy = os.path.join(folder, KERAS_WEIGHTS)  # Keras goes by the extension.
         try:
             if path.endswith(".keras"):
                 with zipfile.ZipFile(path) as archive:
@@ -84,7 +84,7 @@ def _load_file(body: keras.Model, path: str) -> Values:
                 shutil.copyfile(path, copy)
             file = h5py.File(copy, "r")
         except (OSError, KeyError, zipfile.BadZipFile):
-            raise ValueError("it is damaged, or no Keras weights file") from None
+            raise ValueError("it is damaged, or not a Keras weights file") from None
         with file:
             root = file.get("model_weights", file)
             if "layer_names" in root.attrs:
@@ -92,8 +92,8 @@ def _load_file(body: keras.Model, path: str) -> Values:
                 values = [[g[name][()] for name in g.attrs["weight_names"]] for g in groups]
                 return _assign(body, [arrays for arrays in values if arrays])
             if "layers" not in file:
-                raise ValueError("it is no Keras weights file")
-            rest = _left_over(body, file["layers"])
+                raise ValueError("it is not a Keras weights file")
+            rest = _unused_values(body, file["layers"])
         try:
             with warnings.catch_warnings(action="ignore"):
                 body.load_weights(copy)
@@ -102,8 +102,8 @@ def _load_file(body: keras.Model, path: str) -> Values:
     return rest
 
 
-def _left_over(body: keras.Model, stored: h5py.Group) -> Values:
-    """Keras 3 files name a layer by its class and its rank among those of that class."""
+def _unused_values(body: keras.Model, stored: h5py.Group) -> Values:
+    """Keras 3 files name a layer by its class and its index within that class."""
     used = collections.Counter(type(layer).__name__.lower() for layer in body.layers)
     rest = []
     for name in sorted(stored, key=lambda name: (name.startswith("dense"), len(name), name)):
@@ -120,8 +120,8 @@ def _arrays(item: h5py.Group | h5py.Dataset) -> list[np.ndarray]:
     return [array for child in item.values() for array in _arrays(child)]
 
 
-def _mend_efficientnet(body: keras.Model) -> None:
-    """Keras's EfficientNet files store ImageNet's deviations where the variances belong.
+def _fix_efficientnet_variances(body: keras.Model) -> None:
+    """Keras's EfficientNet files store ImageNet's standard deviations where the variances belong.
 
     Its constructor makes up for that with a further layer, but only when it downloads them itself.
     """
@@ -139,7 +139,7 @@ def _load_top(top: list[keras.Layer], rest: Values) -> Values:
             layer.set_weights(arrays)
         rest = rest[len(top) :]
     else:
-        log.info(f"The weights have none that fit {', '.join(x.name for x in top)}: starting anew.")
+        log.info(f"No pretrained weights fit {', '.join(x.name for x in top)}, so they are new.")
     if len(rest) == 1 and len(rest[0]) == 2 and rest[0][0].shape[:-2] == (1, 1):
         rest = [[rest[0][0][0, 0], rest[0][1]]]  # The MobileNets' classifier is a convolution.
     if any([x.ndim for x in arrays] != [2, 1] for arrays in rest):

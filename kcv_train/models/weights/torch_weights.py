@@ -47,12 +47,14 @@ def load(backbone: keras.Model, path: str, renames: Renames) -> list[list[np.nda
             if weight.name == "kernel":
                 value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
             if value.shape != tuple(weight.shape):
-                raise _misfit(backbone, path, f"{key} is {value.shape}, not {tuple(weight.shape)}")
+                raise _mismatch(
+                    backbone, path, f"{key} is {value.shape}, not {tuple(weight.shape)}"
+                )
             weight.assign(value)
     if missing:
-        raise _misfit(backbone, path, f"the file lacks {some(missing, 3)}")
+        raise _mismatch(backbone, path, f"the file lacks {some(missing, 3)}")
     if arrays:
-        raise _misfit(backbone, path, f"the model has no place for {some(sorted(arrays), 3)}")
+        raise _mismatch(backbone, path, f"the model has no place for {some(sorted(arrays), 3)}")
     kernel, bias = head
     if kernel is None:
         return []
@@ -78,7 +80,7 @@ def _reading(path: str) -> Iterator[None]:
         yield
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(
-            f"{path} is not a whole safetensors file ({error}). Fetch it again."
+            f"{path} is not a complete safetensors file ({error}). Download it again."
         ) from None
 
 
@@ -123,7 +125,7 @@ def _split_positions(arrays: Arrays, layer: Tokens) -> None:
         arrays["tokens_positions"] = resample(table[1:].reshape(side, side, -1), layer.grid or ())
 
 
-def _misfit(model: keras.Model, path: str, problem: str) -> UsageError:
+def _mismatch(model: keras.Model, path: str, problem: str) -> UsageError:
     return UsageError(
         f"{path} does not fit {model.name}: {problem}. Check `model_name` and `model_kwargs`."
     )

@@ -156,7 +156,7 @@ def test_head_settings():
         ({"pretrained": "w.h5"}, "Name a model.*does not say"),
         ({**SMALL, "pretrained": "w.h5"}, "damaged"),
         ({**SMALL, "pretrained": "w.safetensors"}, "only into: ResNet v1b; Vision"),
-        ({"model_name": "ResNet18", "pretrained": "w.safetensors"}, "not a whole safetensors"),
+        ({"model_name": "ResNet18", "pretrained": "w.safetensors"}, "not a complete safetensors"),
     ],
 )
 def test_bad_weights(tmp_path, monkeypatch, settings, message):
