@@ -20,7 +20,7 @@ __all__ = ["CutMix", "MixUp", "RandAugment", "RandomCropAndResize"]
 _registered = keras.saving.register_keras_serializable("kcv_train")
 
 
-class _KerasNoise(draws.Noise):
+class _KerasRandom(draws.RandomSource):
     ops = ops
 
     def __init__(self, generator: keras.random.SeedGenerator) -> None:
@@ -40,7 +40,7 @@ class _KerasNoise(draws.Noise):
     def _gamma(self, count: int, shape: Tensor) -> Tensor:
         """Marsaglia and Tsang's method, since TensorFlow cannot compile its own with XLA.
 
-        It accepts over 95% of tries, so one of six all but certainly succeeds.
+        It accepts over 95% of tries, so one of six almost certainly succeeds.
         """
         scale, normal = shape - 1 / 3, self.normal(6, 2, count)
         cubes = ops.maximum(1 + normal / ops.sqrt(9 * scale), 1e-6) ** 3
@@ -52,7 +52,7 @@ class _KerasNoise(draws.Noise):
 
 
 class _Augmentation(keras.Layer):
-    """Takes images, (images, labels, ...) or {"images", "labels", ...}, and returns the like.
+    """Takes images, (images, labels, ...) or {"images", "labels", ...}, and returns the same.
 
     Like Keras's own, it augments unless `training` is false. The default is None because Keras
     would pass a default of True on to the layers that follow.
@@ -68,8 +68,8 @@ class _Augmentation(keras.Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tf: Any = sys.modules.get("tensorflow")
-        foreign = tf and keras.backend.backend() != "tensorflow"
-        if foreign and any(map(tf.is_symbolic_tensor, keras.tree.flatten([args, kwargs]))):
+        other_backend = tf and keras.backend.backend() != "tensorflow"
+        if other_backend and any(map(tf.is_symbolic_tensor, keras.tree.flatten([args, kwargs]))):
             raise UsageError(
                 f"On {keras.backend.backend()}, {type(self).__name__} cannot run inside tf.data. "
                 "Put it in the model, call it on each batch, or use kcv_train.data.load."
@@ -115,7 +115,7 @@ class RandomCropAndResize(_Augmentation):
 
     Args:
         target_size: A side, or (height, width).
-        crop_area_factor: The range of the crop's share of the area.
+        crop_area_factor: The range of the crop's fraction of the area.
         aspect_ratio_factor: The range of its width over its height, relative to the image's own.
     """
 
@@ -138,7 +138,7 @@ class RandomCropAndResize(_Augmentation):
         count, height, width, _ = ops.shape(images)
         sizes = ops.stack([ops.cast(height, "int32"), ops.cast(width, "int32")])
         if training:
-            crops = draws.crops(_KerasNoise(self._generator), count, self._area, self._aspect)
+            crops = draws.crops(_KerasRandom(self._generator), count, self._area, self._aspect)
         else:
             scales = ops.convert_to_tensor(self._size, "float32") / ops.cast(sizes, "float32")
             kept = scales / ops.max(scales)
@@ -157,7 +157,7 @@ class RandAugment(_Augmentation):
         value_range: The values of black and of white. Colour ops work on 256 levels between them.
         augmentations_per_image: Rounds, each of which draws an op.
         magnitude: The strength, from 0 to 1.
-        rate: The chance that a round applies its op.
+        rate: The probability that a round applies its op.
     """
 
     def __init__(
@@ -172,7 +172,7 @@ class RandAugment(_Augmentation):
     ) -> None:
         levels = parsers.checked(parsers.interval(parsers.number(-1e9)), value_range, "value_range")
         if levels[0] == levels[1]:
-            raise UsageError(f"`value_range` must span something, as (0, 255) does, not {levels}.")
+            raise UsageError(f"`value_range` needs two different values, not {levels}.")
         settings = {
             "augmentations_per_image": parse(
                 "randaugment_rounds", augmentations_per_image, "augmentations_per_image"
@@ -189,8 +189,8 @@ class RandAugment(_Augmentation):
             raise UsageError(f"RandAugment takes RGB images, not {images.shape[-1]} channels.")
         if not training or not self._rounds:
             return images
-        noise, count = _KerasNoise(self._generator), ops.shape(images)[0]
-        drawn = draws.rand_augment(noise, count, self._rounds, self._magnitude, self._rate)
+        rng, count = _KerasRandom(self._generator), ops.shape(images)[0]
+        drawn = draws.rand_augment(rng, count, self._rounds, self._magnitude, self._rate)
         black, level = self._levels[0], (self._levels[1] - self._levels[0]) / 255
         return black + level * device.rand_augment((images - black) / level, *drawn)
 
@@ -207,10 +207,12 @@ class _Mixing(_Augmentation):
         images, labels = (ops.cast(x, "float32") for x in self._batch_in(inputs))
         if training in (None, True):
             count, height, width, _ = ops.shape(images)
-            mixes = draws.mixes(_KerasNoise(self._generator), count, (height, width), *self._alphas)
-            shares = draws.taken(ops, mixes, (height, width))[:, None]
+            mixes = draws.mixes(
+                _KerasRandom(self._generator), count, (height, width), *self._alphas
+            )
+            fractions = draws.mixed_fractions(ops, mixes, (height, width))[:, None]
             images = device.mix(images, mixes)
-            labels += shares * (ops.take(labels, mixes.partners, 0) - labels)
+            labels += fractions * (ops.take(labels, mixes.partners, 0) - labels)
         return _with(inputs, images, labels)
 
     def compute_output_spec(self, inputs: Any, training: bool | None = None) -> Any:
@@ -250,7 +252,7 @@ class MixUp(_Mixing):
     """Blends each image and its labels with another of the batch.
 
     Args:
-        alpha: The other's share is drawn from Beta(alpha, alpha).
+        alpha: The other image's weight is drawn from Beta(alpha, alpha).
     """
 
     _cuts = False

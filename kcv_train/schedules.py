@@ -41,7 +41,7 @@ def _float(value: Any) -> Any:
 
 
 def _progress(step: Any, length: Any) -> Any:
-    """Returns the share of `length` steps that is done, in [0, 1]. Never NaN, even for length 0."""
+    """Returns the completed fraction of `length` steps, in [0, 1]. Never NaN, even for length 0."""
     return ops.clip(step / ops.maximum(_float(length), 1e-9), 0.0, 1.0)
 
 
@@ -53,11 +53,11 @@ def lr_warmup_cosine_decay(
     start_lr: float = 0.0,
     target_lr: float = 1e-2,
 ) -> Any:
-    """Returns the rate at a step, or at each of an array of steps, as a float32 tensor.
+    """Returns the learning rate at a step, or at each of an array of steps, as float32.
 
-    It climbs linearly from `start_lr` to `target_lr` over `warmup_steps`, stays there for `hold`
+    It rises linearly from `start_lr` to `target_lr` over `warmup_steps`, stays there for `hold`
     steps, follows half a cosine to 0 at `total_steps`, and is 0 from then on. With `total_steps`
-    left at 0 there is no decay: the rate drops to 0 when the hold ends.
+    left at 0 there is no decay: it drops to 0 when the hold ends.
     """
     step, warmup, total = _float(global_step), _float(warmup_steps), _float(total_steps)
     start, target = _float(start_lr), _float(target_lr)
@@ -104,8 +104,8 @@ class WarmUp(LearningRateSchedule):
     """A warm-up before any schedule.
 
     Args:
-        schedule: What follows the warm-up. Its rate at step 0 is the warm-up's target.
-        mode: "linear" climbs from `start_lr` to the target; "constant" stays at `start_lr`.
+        schedule: What follows the warm-up. Its value at step 0 is the warm-up's target.
+        mode: "linear" rises from `start_lr` to the target; "constant" stays at `start_lr`.
         shift: Whether `schedule` counts its steps from the end of the warm-up. If false it counts
             from the start of training, so the steps at which it drops do not move.
     """
@@ -162,8 +162,8 @@ class _FactorDecay(LearningRateSchedule):
 
     def __call__(self, step: Any) -> Any:
         drops = ops.maximum(ops.cast(ops.convert_to_tensor(step), "int32") - 1, 0) // self.every
-        rate = self.initial_lr * ops.power(_float(self.factor), _float(drops))
-        return ops.maximum(rate, self.final_lr)
+        decayed = self.initial_lr * ops.power(_float(self.factor), _float(drops))
+        return ops.maximum(decayed, self.final_lr)
 
     def get_config(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("initial_lr", "every", "factor", "final_lr")}

@@ -98,7 +98,7 @@ def test_a_plain_call_leaves_the_layers_that_follow_in_inference_mode():
         (lambda: layers.RandomCropAndResize(0), "`target_size` must be"),
         (lambda: layers.RandomCropAndResize(8, (1, 0.5)), "`crop_area_factor` must be"),
         (lambda: layers.RandAugment(magnitude=9), "`magnitude` must be"),
-        (lambda: layers.RandAugment((1, 1)), "`value_range` must span"),
+        (lambda: layers.RandAugment((1, 1)), "`value_range` needs two different"),
         (lambda: layers.MixUp(dtype="float16"), "always works in float32"),
         (lambda: layers.MixUp(0), "`alpha` must be"),
         (lambda: layers.RandAugment()(IMAGES[..., :1]), "takes RGB images"),

@@ -1,7 +1,7 @@
 """Applies what `draws` chose to whole batches, in `keras.ops`, so that a train step can hold it.
 
 Images are float32 [N, H, W, 3] in 0-255. No image takes a branch of its own: each gets its own
-table of levels and its own positions to sample.
+lookup table and its own positions to sample.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from kcv_train.augment.draws import GREY, MEAN_COLOUR, SUBPIXEL_BITS, Mixes, Op,
 
 
 def each(images: Tensor, drawn: dict[str, Any]) -> Tensor:
-    """Applies the draws of a `Deferred` batch but its "mixes", which need other devices' images."""
+    """Applies a `Deferred` batch's choices, except "mixes": those need other devices' images."""
     images = ops.cast(images, "float32")
     if "flip" in drawn:
         images = ops.where(drawn["flip"][:, None, None, None], ops.flip(images, 2), images)
@@ -29,8 +29,8 @@ def each(images: Tensor, drawn: dict[str, Any]) -> Tensor:
 def mix(images: Tensor, mixes: Mixes, pool: Tensor | None = None) -> Tensor:
     """Applies CutMix or MixUp. The partners are rows of `pool`, or else of `images`."""
     theirs = ops.cast(ops.take(images if pool is None else pool, mixes.partners, 0), "float32")
-    shares = ops.where(_inside(images, mixes.boxes), mixes.shares[:, None, None, None], 0.0)
-    return images + shares * (theirs - images)
+    fractions = ops.where(_inside(images, mixes.boxes), mixes.fractions[:, None, None, None], 0.0)
+    return images + fractions * (theirs - images)
 
 
 def crop_and_resize(images: Tensor, starts: Tensor, kept: Tensor, size: tuple[int, int]) -> Tensor:
@@ -41,13 +41,14 @@ def crop_and_resize(images: Tensor, starts: Tensor, kept: Tensor, size: tuple[in
         centres = (ops.arange(side, dtype="float32") + 0.5) * ((last + 1) / side) - 0.5
         centres = ops.minimum(ops.maximum(centres, 0.0), last)
         ends = ops.floor(centres), ops.ceil(centres)
-        places = (starts[:, axis, None] + ops.cast(end, "int32") for end in ends)
-        sides.append([ops.expand_dims(x, 2 - axis) for x in (*places, centres - ends[0])])
+        positions = (starts[:, axis, None] + ops.cast(end, "int32") for end in ends)
+        sides.append([ops.expand_dims(x, 2 - axis) for x in (*positions, centres - ends[0])])
     (top, bottom, below), (left, right, across) = sides
     upper, lower = (
-        _between(_at(images, y, left), _at(images, y, right), across) for y in (top, bottom)
+        _lerp(_pixels_at(images, y, left), _pixels_at(images, y, right), across)
+        for y in (top, bottom)
     )
-    return _between(upper, lower, below)
+    return _lerp(upper, lower, below)
 
 
 def rand_augment(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ def rand_augment(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
     images = _rounded(images)
     for index in range(chosen.shape[1]):
         drawn = chosen[:, index], amounts[:, index]
-        images = _slid(_recoloured(images, *drawn), *drawn)
+        images = _shear_or_translate(_recoloured(images, *drawn), *drawn)
     return images
 
 
@@ -78,8 +79,8 @@ def _recoloured(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
     tables = _tables(ops.reshape(_count(bins, 3 * 256), (-1, 3, 256)), chosen, amounts)
     images = _look_up(ops.reshape(tables, (-1, 3 * 256)), bins)
     grey = sum(weight * images[..., n : n + 1] for n, weight in enumerate(GREY))
-    share = ops.where(ops.equal(chosen, int(Op.COLOR)), amounts[:, 0], 0.0)
-    return _rounded(images + share[:, None, None, None] * (grey - images))
+    fraction = ops.where(ops.equal(chosen, int(Op.COLOR)), amounts[:, 0], 0.0)
+    return _rounded(images + fraction[:, None, None, None] * (grey - images))
 
 
 def _tables(counts: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
@@ -106,8 +107,8 @@ def _tables(counts: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
     return _rounded(tables)
 
 
-def _slid(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
-    """Shears or translates, with mirrors at the edges. An image moves along one axis at most."""
+def _shear_or_translate(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
+    """Shears or translates, reflecting at the edges. An image moves along one axis at most."""
     shear_x, shear_y, right, down = (
         ops.where(ops.equal(chosen, op), amounts[:, 0], 0.0)[:, None, None]
         for op in range(Op.SHEAR_X, Op.NOTHING)
@@ -115,10 +116,10 @@ def _slid(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
     height, width = ops.shape(images)[1:3]
     y, x = _range(images, 1)[:, None], _range(images, 2)[None, :]
 
-    def along(places: Tensor, size: Tensor, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def along(positions: Tensor, size: Tensor, shift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         shift = ops.floor(shift * 2**SUBPIXEL_BITS + 0.5) / 2**SUBPIXEL_BITS
-        ends = (places + ops.cast(end(shift), "int32") for end in (ops.floor, ops.ceil))
-        first, second = (_mirrored(end, size) for end in ends)
+        ends = (positions + ops.cast(end(shift), "int32") for end in (ops.floor, ops.ceil))
+        first, second = (_reflect(end, size) for end in ends)
         return first, second, shift - ops.floor(shift)
 
     def real(whole: Tensor) -> Tensor:
@@ -126,29 +127,31 @@ def _slid(images: Tensor, chosen: Tensor, amounts: Tensor) -> Tensor:
 
     left, right, across = along(x, width, shear_x * real(y) - right * real(width))
     top, bottom, below = along(y, height, shear_y * real(x) - down * real(height))
-    return _rounded(_between(_at(images, top, left), _at(images, bottom, right), across + below))
+    return _rounded(
+        _lerp(_pixels_at(images, top, left), _pixels_at(images, bottom, right), across + below)
+    )
 
 
-def _mirrored(places: Tensor, size: Tensor) -> Tensor:
-    """Folds places into the image as mirrors at its edges would: c b a | a b c | c b a."""
-    places = ops.mod(places, 2 * size)
-    return ops.minimum(places, 2 * size - 1 - places)
+def _reflect(positions: Tensor, size: Tensor) -> Tensor:
+    """Reflects positions outside the image back into it: c b a | a b c | c b a."""
+    positions = ops.mod(positions, 2 * size)
+    return ops.minimum(positions, 2 * size - 1 - positions)
 
 
-def _at(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
+def _pixels_at(images: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Looks up each image's own pixels. `y` and `x` broadcast to [N, height, width]."""
     _, height, width, channels = ops.shape(images)
     return _look_up(ops.reshape(images, (-1, height * width, channels)), y * width + x)
 
 
-# JAX shares a batch among devices only if it can see that images are kept apart, which mapping
-# shows it. TensorFlow's replicas have their shares already, and its mapping traces on every call.
+# JAX shards a batch across devices only if it can see that the images are independent, which
+# vectorized_map shows it. TensorFlow's batch is already sharded, and its map retraces on each call.
 def _look_up(tables: Tensor, index: Tensor) -> Tensor:
     """Takes each image's entries, [N, ...], from its own table."""
     if keras.backend.backend() == "jax":
         return ops.vectorized_map(lambda pair: ops.take(*pair, 0), (tables, index))
     joined = ops.reshape(tables, (-1, *tables.shape[2:]))
-    return ops.take(joined, _numbered_on(index, ops.shape(tables)[1]), 0)
+    return ops.take(joined, _offset_per_image(index, ops.shape(tables)[1]), 0)
 
 
 def _count(bins: Tensor, size: int) -> Tensor:
@@ -160,12 +163,12 @@ def _count(bins: Tensor, size: int) -> Tensor:
 
     if keras.backend.backend() == "jax":
         return ops.vectorized_map(histogram, bins)
-    return histogram(_numbered_on(bins, size), ops.shape(bins)[0] * size)
+    return histogram(_offset_per_image(bins, size), ops.shape(bins)[0] * size)
 
 
-def _numbered_on(index: Tensor, size: Tensor) -> Tensor:
+def _offset_per_image(index: Tensor, size: Tensor) -> Tensor:
     return index + size * ops.reshape(_range(index, 0), (-1, *[1] * (len(index.shape) - 1)))
 
 
-def _between(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
-    return first + share[..., None] * (second - first)
+def _lerp(first: Tensor, second: Tensor, fraction: Tensor) -> Tensor:
+    return first + fraction[..., None] * (second - first)

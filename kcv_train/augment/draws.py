@@ -1,6 +1,6 @@
 """The random choices of augmentation, for a batch at a time. No pixel is touched here.
 
-The input pipeline and the Keras layers both make their choices here, each from its own `Noise`.
+The input pipeline and the Keras layers both use it, each with its own `RandomSource`.
 """
 
 import abc
@@ -8,9 +8,9 @@ import enum
 import math
 from typing import Any, NamedTuple, TypeAlias
 
-#: The chance that a round of KerasCV's RandAugment applies an op.
+#: The probability that a round of KerasCV's RandAugment applies an op.
 RATE = 10 / 11
-#: The standard deviation of a RandAugment strength about the magnitude.
+#: The standard deviation of each op's magnitude.
 MAGNITUDE_STDDEV = 0.15
 #: What an erased box is filled with: ImageNet's mean, which is 0 once it is normalised.
 MEAN_COLOUR = (124, 116, 104)
@@ -24,10 +24,10 @@ Tensor: TypeAlias = Any
 Turns: TypeAlias = dict[str, Tensor]
 
 
-class Noise(abc.ABC):
-    """Random float32 tensors. A draw asks for each kind once at most, so one seed will do."""
+class RandomSource(abc.ABC):
+    """Random float32 tensors. A draw asks for each kind once at most, so one seed is enough."""
 
-    #: `tensorflow` or `keras.ops`. Only functions that are alike in both are called.
+    #: `tensorflow` or `keras.ops`. Only functions that behave the same in both are called.
     ops: Any
 
     @abc.abstractmethod
@@ -46,39 +46,39 @@ class Op(enum.IntEnum):
     AUTO_CONTRAST = 0
     EQUALIZE = 1
     SOLARIZE = 2  # Levels added; the level from which to invert.
-    COLOR = 3  # Share of grey blended in.
+    COLOR = 3  # Fraction of grey blended in.
     CONTRAST = 4  # Factor about each channel's mean.
     BRIGHTNESS = 5  # Levels added.
     SHEAR_X = 6  # Columns moved per row.
     SHEAR_Y = 7  # Rows moved per column.
-    TRANSLATE_X = 8  # Share of the width.
-    TRANSLATE_Y = 9  # Share of the height.
+    TRANSLATE_X = 8  # Fraction of the width.
+    TRANSLATE_Y = 9  # Fraction of the height.
     NOTHING = 10
 
 
 class Mixes(NamedTuple):
-    """Inside its box, each image takes a share of its partner's pixels.
+    """Inside its box, each image takes a fraction of its partner's pixels.
 
-    CutMix is a small box with a share of 1. MixUp is the whole image with a smaller share.
+    CutMix is a small box with a fraction of 1. MixUp is the whole image with a smaller fraction.
     """
 
     partners: Tensor  # int32 [N]: rows of the batch.
     boxes: Tensor  # int32 [N, 4]: top, left, bottom and right, within the image.
-    shares: Tensor  # float32 [N]
+    fractions: Tensor  # float32 [N]
 
 
 class Deferred(NamedTuple):
-    """A batch's uint8 images, and the choices that `device` is still to apply to them."""
+    """A batch's uint8 images, and the choices that `device` has yet to apply to them."""
 
     images: Tensor
     drawn: dict[str, Any]
 
 
 def crops(
-    noise: Noise, count: int, area: tuple[float, float], aspect: tuple[float, float]
+    rng: RandomSource, count: int, area: tuple[float, float], aspect: tuple[float, float]
 ) -> Tensor:
-    """Returns [count, 4]: the top, left, height and width of crops, as shares of each picture."""
-    ops, drawn = noise.ops, noise.uniform(count, 4)
+    """Returns [count, 4]: the top, left, height and width of crops, as fractions of each image."""
+    ops, drawn = rng.ops, rng.uniform(count, 4)
     areas = area[0] + drawn[:, 0] * (area[1] - area[0])
     aspects = aspect[0] + drawn[:, 1] * (aspect[1] - aspect[0])
     height, width = (ops.minimum(ops.sqrt(x), 1.0) for x in (areas / aspects, areas * aspects))
@@ -86,7 +86,7 @@ def crops(
 
 
 def in_pixels(ops: Any, crops: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the starts and sizes of `crops`, each int32 [N, 2], in pictures of int32 `sizes`."""
+    """Returns the starts and sizes of `crops`, each int32 [N, 2], in images of int32 `sizes`."""
     sides = ops.cast(sizes, "float32")
     starts, kept = (ops.cast(x * sides + 0.5, "int32") for x in (crops[:, :2], crops[:, 2:]))
     kept = ops.maximum(kept, 1)
@@ -94,31 +94,31 @@ def in_pixels(ops: Any, crops: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def smallest_crop(area: tuple[float, float], aspect: tuple[float, float]) -> tuple[float, float]:
-    """Returns the least height and the least width that `crops` can draw."""
+    """Returns the smallest height and width that `crops` can draw."""
     return min(math.sqrt(area[0] / aspect[1]), 1), min(math.sqrt(area[0] * aspect[0]), 1)
 
 
-def flips(noise: Noise, count: int) -> Tensor:
+def flips(rng: RandomSource, count: int) -> Tensor:
     """Returns bool [count]: which images to mirror."""
-    return noise.uniform(count) < 0.5
+    return rng.uniform(count) < 0.5
 
 
-def turns(noise: Noise, count: int, vertical_flip: bool, rot90: bool) -> Turns:
+def turns(rng: RandomSource, count: int, vertical_flip: bool, rot90: bool) -> Turns:
     """Draws 0 to 3 quarter turns, then a vertical flip, for each image."""
-    odd, half, flip = noise.ops.unstack(noise.uniform(3, count) < 0.5)
+    odd, half, flip = rng.ops.unstack(rng.uniform(3, count) < 0.5)
     if not rot90:
         return {"upside_down": flip} if vertical_flip else {}
     return {"transposed": odd, "upside_down": odd ^ half ^ (flip & vertical_flip), "mirrored": half}
 
 
 def rand_augment(
-    noise: Noise, count: int, rounds: int, magnitude: float, rate: float = RATE
+    rng: RandomSource, count: int, rounds: int, magnitude: float, rate: float = RATE
 ) -> tuple[Tensor, Tensor]:
     """Returns each image's ops, int32 [count, rounds], and their amounts, [count, rounds, 2]."""
-    ops = noise.ops
-    pick, spread = ops.unstack(noise.uniform(2, count, rounds))
+    ops = rng.ops
+    pick, spread = ops.unstack(rng.uniform(2, count, rounds))
     chosen = ops.cast(ops.minimum(pick * (Op.NOTHING / rate), float(Op.NOTHING)), "int32")
-    normal = magnitude + MAGNITUDE_STDDEV * noise.normal(2, count, rounds)
+    normal = magnitude + MAGNITUDE_STDDEV * rng.normal(2, count, rounds)
     strength, second = ops.unstack(ops.minimum(ops.maximum(normal, 0.0), 1.0))
     even = (2 * spread - 1) * magnitude
     by_op = {
@@ -134,27 +134,29 @@ def rand_augment(
 
 
 def mixes(
-    noise: Noise, count: int, size: tuple[int, int], cutmix_alpha: float, mixup_alpha: float
+    rng: RandomSource, count: int, size: tuple[int, int], cutmix_alpha: float, mixup_alpha: float
 ) -> Mixes:
-    """Draws CutMix or MixUp for a batch; if both alphas are positive, either at even odds."""
-    ops, drawn = noise.ops, noise.uniform(count, 4)
+    """Draws CutMix or MixUp for a batch; if both alphas are positive, each with probability 0.5."""
+    ops, drawn = rng.ops, rng.uniform(count, 4)
     cutting = drawn[0, 3] < (0.5 if cutmix_alpha and mixup_alpha else float(cutmix_alpha > 0))
-    shares = noise.beta(count, ops.where(cutting, float(cutmix_alpha), float(mixup_alpha)))
+    fractions = rng.beta(count, ops.where(cutting, float(cutmix_alpha), float(mixup_alpha)))
     starts, ends = [], []
     for axis, side in enumerate(ops.cast(side, "float32") for side in size):
-        centre, reach = drawn[:, axis] * side, ops.sqrt(shares) * side / 2
+        centre, reach = drawn[:, axis] * side, ops.sqrt(fractions) * side / 2
         starts.append(ops.where(cutting, ops.maximum(centre - reach, 0.0), ops.zeros_like(reach)))
         ends.append(ops.where(cutting, ops.minimum(centre + reach, side), side + 0 * reach))
     return Mixes(
         partners=ops.cast(ops.argsort(-drawn[:, 2]), "int32"),
         boxes=ops.cast(ops.round(ops.stack(starts + ends, 1)), "int32"),
-        shares=ops.where(cutting, 1.0, shares),
+        fractions=ops.where(cutting, 1.0, fractions),
     )
 
 
-def taken(ops: Any, mixes: Mixes, size: tuple[int, int]) -> Tensor:
-    """Returns [N]: the share of each mixed image that really came from its partner."""
+def mixed_fractions(ops: Any, mixes: Mixes, size: tuple[int, int]) -> Tensor:
+    """Returns [N]: the fraction of each mixed image that came from its partner."""
     height, width = ops.unstack(mixes.boxes[:, 2:] - mixes.boxes[:, :2], axis=1)
     return (
-        mixes.shares * ops.cast(height * width, "float32") / ops.cast(size[0] * size[1], "float32")
+        mixes.fractions
+        * ops.cast(height * width, "float32")
+        / ops.cast(size[0] * size[1], "float32")
     )

@@ -12,13 +12,13 @@ from kcv_train.augment.draws import GREY, MEAN_COLOUR, Mixes, Op, Turns
 def rand_augment(
     image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor, flip: tf.Tensor
 ) -> tf.Tensor:
-    """Mirrors uint8 [H, W, 3] if `flip`, and applies its ops."""
+    """Flips uint8 [H, W, 3] if `flip`, and applies its ops."""
     with tf.device("CPU:0"):
         return _rand_augment(image, ops, amounts, flip)
 
 
 def turn(images: tf.Tensor, turns: Turns) -> tf.Tensor:
-    """Flips and turns each image of [N, H, W, 3]."""
+    """Flips and rotates each image of [N, H, W, 3]."""
     with tf.device("CPU:0"):
         return _turn(images, turns)
 
@@ -36,8 +36,9 @@ def mix(images: tf.Tensor, mixes: Mixes) -> tf.Tensor:
 
 
 def mix_rows(rows: tf.Tensor, mixes: Mixes, size: tuple[int, int]) -> tf.Tensor:
-    """Mixes labels or weights, [N, C], by the share of the pixels that really came from each."""
-    return rows + draws.taken(tf, mixes, size)[:, None] * (tf.gather(rows, mixes.partners) - rows)
+    """Mixes labels or weights, [N, C], by the fraction of the pixels that came from each."""
+    fractions = draws.mixed_fractions(tf, mixes, size)[:, None]
+    return rows + fractions * (tf.gather(rows, mixes.partners) - rows)
 
 
 def to_uint8(image: tf.Tensor) -> tf.Tensor:
@@ -77,10 +78,12 @@ def _erase(images: tf.Tensor, boxes: tf.Tensor) -> tf.Tensor:
 
 
 @packed_pixels.kernel
-def _mix(images: tf.Tensor, partners: tf.Tensor, boxes: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+def _mix(
+    images: tf.Tensor, partners: tf.Tensor, boxes: tf.Tensor, fractions: tf.Tensor
+) -> tf.Tensor:
     lines, inside = _lines(images, boxes)
     mine, theirs = tf.cast(lines, tf.float32), tf.cast(tf.gather(lines, partners), tf.float32)
-    mixed = mine + tf.where(inside, shares[:, None, None], 0.0) * (theirs - mine)
+    mixed = mine + tf.where(inside, fractions[:, None, None], 0.0) * (theirs - mine)
     return tf.reshape(to_uint8(mixed), images.shape)
 
 

@@ -1,4 +1,4 @@
-"""Parts of the compiled kernels, which keep a pixel in one int32: red, green and blue, from below.
+"""Parts of the compiled kernels, which pack a pixel into one int32, with red in the lowest byte.
 
 That makes each op a loop that vectorises, and lets one look-up fetch three channels.
 """
@@ -20,7 +20,7 @@ _and, _shift = tf.bitwise.bitwise_and, tf.bitwise.right_shift
 def from_image(image: tf.Tensor, flip: tf.Tensor) -> tf.Tensor:
     """Returns the pixels of uint8 [H, W, 3] as [H, W], mirrored if `flip`."""
     # Fused with the slicing of the image from its batch, the packing would not vectorise.
-    (values,) = computed(tf.cast(tf.reshape(image, [-1]), tf.int32))
+    (values,) = materialize(tf.cast(tf.reshape(image, [-1]), tf.int32))
     pixels = _joined(*tf.unstack(tf.reshape(values, [-1, 3]), axis=1))
     rows = tf.reshape(pixels, image.shape[:2])
     return tf.cond(flip, lambda: tf.reverse(rows, [1]), lambda: rows)
@@ -43,15 +43,15 @@ def channels(pixels: tf.Tensor, dtype: tf.DType = tf.float32) -> list[tf.Tensor]
     return [tf.cast(_and(_shift(pixels, shift), 255), dtype) for shift in _SHIFTS]
 
 
-def computed(*tensors: tf.Tensor) -> list[tf.Tensor]:
-    """Makes XLA store values that it would otherwise work out again for each use."""
+def materialize(*tensors: tf.Tensor) -> list[tf.Tensor]:
+    """Makes XLA store values that it would otherwise recompute for each use."""
     return tensorflow_internals.optimization_barrier(*tensors)
 
 
 def reduced(reduce: Callable[..., tf.Tensor], values: tf.Tensor) -> tf.Tensor:
     """Reduces all of `values`, first across a few long rows: only that part vectorises."""
     rows = math.gcd(values.shape.num_elements(), 32)
-    return reduce(computed(reduce(tf.reshape(values, [rows, -1]), 0))[0])
+    return reduce(materialize(reduce(tf.reshape(values, [rows, -1]), 0))[0])
 
 
 def stretched(pixels: tf.Tensor) -> list[tf.Tensor]:
@@ -76,7 +76,7 @@ def equalize(pixels: tf.Tensor, left_out: Callable[[tf.Tensor], tf.Tensor]) -> t
     step = (pixels.shape[0] - left_out(counts)[:, None]) // 255
     tables = (tf.cumsum(counts, axis=1, exclusive=True) + step // 2) // tf.maximum(step, 1)
     tables = tf.where(step > 0, tf.minimum(tables, 255), tf.range(256)) * [[1], [256], [65536]]
-    return sum(map(tf.gather, computed(*tf.unstack(tables)), planes))
+    return sum(map(tf.gather, materialize(*tf.unstack(tables)), planes))
 
 
 def sample(rows: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
@@ -87,7 +87,7 @@ def sample(rows: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
     unit = 2**bits
     x, y = tf.cast(x * unit + 0.5, tf.int32), tf.cast(y * unit + 0.5, tf.int32)
     index = _shift(y, bits) * width + _shift(x, bits)
-    (places,) = computed((index * unit + _and(y, unit - 1)) * unit + _and(x, unit - 1))
+    (places,) = materialize((index * unit + _and(y, unit - 1)) * unit + _and(x, unit - 1))
 
     index, last = _shift(places, 2 * bits), height * width - 1
     a, b, c, d = (
@@ -99,26 +99,26 @@ def sample(rows: tf.Tensor, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
 
 
 def slide(rows: tf.Tensor, shifts: tf.Tensor, axis: int) -> tf.Tensor:
-    """Samples each line of [H, W] at its own shift along `axis`, with mirrors at the edges.
+    """Samples each line of [H, W] at its own shift along `axis`, reflecting at the edges.
 
     Neighbours on a line share a pixel and a fraction, so this takes one look-up per pixel.
     """
     (height, width), size, bits = rows.shape, rows.shape[axis], SUBPIXEL_BITS
     steps = tf.expand_dims(tf.cast(tf.floor(shifts * 2**bits + 0.5), tf.int32), axis)
-    starts, shares = computed(_shift(steps, bits) % (2 * size), _and(steps, 2**bits - 1))
+    starts, fractions = materialize(_shift(steps, bits) % (2 * size), _and(steps, 2**bits - 1))
     places = starts + tf.expand_dims(tf.range(size + 1), 1 - axis)
     places = tf.where(places >= 2 * size, places - 2 * size, places)
     places = tf.minimum(places, 2 * size - 1 - places)
     index = tf.range(height)[:, None] * width + places if axis else places * width + tf.range(width)
-    (lines,) = computed(tf.gather(tf.reshape(rows, [-1]), index))
+    (lines,) = materialize(tf.gather(tf.reshape(rows, [-1]), index))
     first, second = (lines[:, :-1], lines[:, 1:]) if axis else (lines[:-1], lines[1:])
-    return _blend(first, second, shares, bits)
+    return _blend(first, second, fractions, bits)
 
 
-def _blend(first: tf.Tensor, second: tf.Tensor, share: tf.Tensor, bits: int) -> tf.Tensor:
+def _blend(first: tf.Tensor, second: tf.Tensor, weight: tf.Tensor, bits: int) -> tf.Tensor:
     """Interpolates red and blue together, then green: each has room to grow in its int32."""
     parts, unit = [], 2**bits
     for mask in (0xFF00FF, 0x00FF00):
-        scaled = _and(first, mask) * (unit - share) + _and(second, mask) * share
+        scaled = _and(first, mask) * (unit - weight) + _and(second, mask) * weight
         parts.append(_and(_shift(scaled + (mask & 0x010101) * (unit // 2), bits), mask))
     return parts[0] + parts[1]

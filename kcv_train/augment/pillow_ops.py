@@ -25,7 +25,7 @@ def apply(
 
     Args:
         possible: The ops that may occur. No other is compiled.
-        fill: What shows where a geometric op moves the picture away.
+        fill: The colour of the pixels that a geometric op leaves empty.
     """
     with tf.device("CPU:0"):
         return _apply(image, edits, lighting, possible, fill, tf.convert_to_tensor(flip))
@@ -127,7 +127,7 @@ def _sharpness(rows: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 
 def _hue(rows: tf.Tensor, turn: tf.Tensor) -> tf.Tensor:
-    """Turns the hue of HSV, which is counted here in sixths."""
+    """Rotates the hue of HSV, which is counted here in sixths."""
     red, green, blue = packed_pixels.channels(rows)
     value = tf.maximum(tf.maximum(red, green), blue)
     chroma = value - tf.minimum(tf.minimum(red, green), blue)
@@ -164,7 +164,7 @@ def _move(rows: tf.Tensor, op: tf.Tensor, amount: tf.Tensor, fill: Colour) -> tf
     cos, sin = tf.cos(angle), tf.sin(angle)
     across = [cos, shear_x - sin, left + ((1 - cos) * width + sin * height) / 2]
     down = [shear_y + sin, cos, up + ((1 - cos) * height - sin * width) / 2]
-    a, b, c, d, e, f = tf.unstack(packed_pixels.computed(tf.stack(across + down))[0])
+    a, b, c, d, e, f = tf.unstack(packed_pixels.materialize(tf.stack(across + down))[0])
     y = tf.range(height, dtype=tf.float32)[:, None] + 0.5
     x = tf.range(width, dtype=tf.float32)[None, :] + 0.5
     x, y = a * x + b * y + c, d * x + e * y + f

@@ -1,6 +1,6 @@
 """The draws of timm's RandAugment, TrivialAugment, colour jitter and lighting, as lists of edits.
 
-Each function depends on its seed and its arguments alone. `edits` applies the result.
+Each function depends on its seed and its arguments alone. `pillow_ops` applies the result.
 """
 
 import enum
@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from kcv_train.augment.stateless import uniform
 
-#: The chance that a round of timm's RandAugment applies its op.
+#: The probability that a round of timm's RandAugment applies its op.
 TIMM_RATE = 0.5
 _TIMM_STDDEV = 0.05
 _TRIVIAL_BINS = 31
@@ -34,7 +34,7 @@ class Edit(enum.IntEnum):
     CONTRAST = 8
     BRIGHTNESS = 9
     SHARPNESS = 10
-    HUE = 11  # Share of a turn.
+    HUE = 11  # Fraction of the colour wheel.
     ROTATE = 12  # Degrees anticlockwise, about the centre.
     SHEAR_X = 13  # Columns moved left per row.
     SHEAR_Y = 14  # Rows moved up per column.
@@ -58,7 +58,7 @@ def timm(
     seed: tf.Tensor, count: int, size: tuple[int, int], rounds: int, magnitude: float, rate: float
 ) -> Edits:
     """Draws `rand-mM-nN-pP-mstd0.5-inc1`, where M is ten times `magnitude`."""
-    pick, sign, chance = tf.unstack(uniform(seed, [3, count, rounds]))
+    pick, sign, coin = tf.unstack(uniform(seed, [3, count, rounds]))
     normal = tf.random.stateless_normal(
         [count, rounds], seed + 1, magnitude, _TIMM_STDDEV, alg="philox"
     )
@@ -74,7 +74,7 @@ def timm(
         Edit.TRANSLATE_X: 0.45 * size[1] * signed,
         Edit.TRANSLATE_Y: 0.45 * size[0] * signed,
     }
-    return _chosen(tf.where(chance < rate, _pick(TIMM_OPS, pick), int(Edit.NOTHING)), amounts)
+    return _chosen(tf.where(coin < rate, _pick(TIMM_OPS, pick), int(Edit.NOTHING)), amounts)
 
 
 def trivial(seed: tf.Tensor, count: int) -> Edits:
@@ -96,7 +96,8 @@ def trivial(seed: tf.Tensor, count: int) -> Edits:
 
 def jitter_ops(color: float, hue: float) -> tuple[Edit, ...]:
     """Returns the ops that `jitter` draws."""
-    return (Edit.BRIGHTNESS, Edit.CONTRAST, Edit.COLOR) * (color > 0) + (Edit.HUE,) * (hue > 0)
+    ops = (Edit.BRIGHTNESS, Edit.CONTRAST, Edit.COLOR) if color > 0 else ()
+    return (*ops, Edit.HUE) if hue > 0 else ops
 
 
 def jitter(seed: tf.Tensor, count: int, color: float, hue: float) -> Edits:
@@ -113,8 +114,8 @@ def lighting(seed: tf.Tensor, count: int, stddev: float) -> tf.Tensor:
     return tf.matmul(weights * _EIGENVALUES, _EIGENVECTORS, transpose_b=True)
 
 
-def _pick(ops: tuple[Edit, ...], shares: tf.Tensor) -> tf.Tensor:
-    return tf.gather([int(op) for op in ops], tf.cast(shares * len(ops), tf.int32))
+def _pick(ops: tuple[Edit, ...], uniforms: tf.Tensor) -> tf.Tensor:
+    return tf.gather([int(op) for op in ops], tf.cast(uniforms * len(ops), tf.int32))
 
 
 def _chosen(ops: tf.Tensor, amounts: Mapping[Edit, tf.Tensor]) -> Edits:

@@ -1,4 +1,4 @@
-"""All that a `Config` has done to a training image between its crop and the mixing of its batch."""
+"""The augmentation steps between the random crop and CutMix or MixUp, in order."""
 
 import inspect
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _HOST_ONLY = ("seed", "edits", "lighting")
 
 
 class Steps:
-    """Turns and flips, the policy or the user's function, colour jitter, lighting and erasing.
+    """Rotations and flips, the policy or the user's function, colour jitter, lighting and erasing.
 
     Nothing is drawn, traced or compiled for a step that is off.
     """
@@ -78,7 +78,7 @@ class Steps:
         return self._augment(self.apply_to_batch(image[None], turns)[0], drawn["seed"])
 
     def apply_to_batch(self, images: tf.Tensor, drawn: Drawn) -> tf.Tensor:
-        """Applies the draws that `divided` leaves for a batch to uint8 [N, H, W, 3]."""
+        """Applies the draws that `split_by_stage` leaves for a batch to uint8 [N, H, W, 3]."""
         turns, edited = dict(drawn.get("turns", {})), _only(drawn, "ops", "edits", "lighting")
         if "flip" in drawn and not edited:
             turns["mirrored"] = drawn["flip"] ^ turns.get("mirrored", False)
@@ -96,7 +96,7 @@ class Steps:
 def _edited(
     images: tf.Tensor, drawn: Drawn, possible: tuple[policies.Edit, ...], fill: pillow_ops.Colour
 ) -> tf.Tensor:
-    """Goes image by image, since each has its own ops, but in one call: a call each costs more."""
+    """Loops over the images, each with its own ops, inside one XLA call to save overhead."""
 
     def one(row: tuple[tf.Tensor, Drawn]) -> tf.Tensor:
         image, own = row
@@ -114,7 +114,7 @@ def _edited(
     return tf.map_fn(unconverted, (images, drawn), fn_output_signature=tf.uint8)
 
 
-def divided(drawn: Drawn, deferred: bool) -> tuple[Drawn, Drawn, Drawn]:
+def split_by_stage(drawn: Drawn, deferred: bool) -> tuple[Drawn, Drawn, Drawn]:
     """Returns the draws for each image as it is decoded, for the batch, and for the device."""
     first = (
         _only(drawn, "crop", "turns", "flip", "seed") if "seed" in drawn else _only(drawn, "crop")
@@ -134,13 +134,13 @@ def _checked(augment: Augment, size: tuple[int, int]) -> Augment:
         raise UsageError(f"`augment` must be a function of an image. Received: {augment!r}.")
     second = list(inspect.signature(augment).parameters.values())[1:2]
     by_name = any(one.name == "seed" and one.kind != one.POSITIONAL_ONLY for one in second)
-    by_place = any(one.default is one.empty and one.kind < one.VAR_POSITIONAL for one in second)
+    positional = any(one.default is one.empty and one.kind < one.VAR_POSITIONAL for one in second)
 
     @tf.function  # With AutoGraph, so that the user may branch on a tensor.
     def traced(image: tf.Tensor, seed: tf.Tensor) -> Any:
         if by_name:
             return augment(image, seed=seed)
-        return augment(image, seed) if by_place else augment(image)
+        return augment(image, seed) if positional else augment(image)
 
     def checked(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         result = traced(image, seed)

@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from kcv_train.augment.draws import Noise
+from kcv_train.augment.draws import RandomSource
 
 
-class Stateless(Noise):
+class Stateless(RandomSource):
     ops = tf
 
     def __init__(self, seed: tf.Tensor) -> None:

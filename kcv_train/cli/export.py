@@ -32,7 +32,7 @@ COMMAND = Command(
         "precision": Flag(f"For litert, one of: {', '.join(catalog.PRECISIONS)}.", "float32"),
         "data": Flag("Images to check and calibrate on, labelled or not; else the run's own."),
         "check_images": Flag(
-            "Most images on which to compare with predict.", exporter.CHECK_IMAGES
+            "Maximum number of images to compare with predict.", exporter.CHECK_IMAGES
         ),
         "json": Flag("Print one JSON object.", False, boolean=True),
         **{name: SHARED_FLAGS[name] for name in options.SETTINGS["export"]},

@@ -1,6 +1,6 @@
-"""Generated pictures for the demonstration: shapes of one colour strewn over a muted background.
+"""Generated images for the demonstration: shapes of one colour scattered over a muted background.
 
-The shapes cover the whole picture, so any crop or CutMix box of it still shows the class.
+The shapes cover the whole image, so any crop or CutMix box of it still shows the class.
 """
 
 import io
@@ -41,15 +41,15 @@ _CLASSES = [
 _RECORDS_PER_SHARD = 500
 
 
-def _picture(label: int, side: int, rng: np.random.Generator) -> Image.Image:
+def _image(label: int, side: int, rng: np.random.Generator) -> Image.Image:
     width, height = (side * rng.uniform(1, 1.5, 2)).astype(int).tolist()
     patches = rng.uniform(85, 165, (4, 4, 1)) + rng.uniform(-18, 18, (4, 4, 3))
-    picture = Image.fromarray(patches.astype(np.uint8))
-    picture = picture.resize((width, height), Image.Resampling.BICUBIC)
+    image = Image.fromarray(patches.astype(np.uint8))
+    image = image.resize((width, height), Image.Resampling.BICUBIC)
     colour, shape = _CLASSES[label]
     radii = np.array(_SHAPES[shape])
     angles = np.linspace(0, 2 * np.pi, len(radii), endpoint=False)
-    draw, grid = ImageDraw.Draw(picture), int(rng.integers(2, 5))
+    draw, grid = ImageDraw.Draw(image), int(rng.integers(2, 5))
     for cell in np.ndindex(grid, grid):
         centre = (np.array(cell) + rng.uniform(0.25, 0.75, 2)) / grid * (width, height)
         turned = angles + rng.uniform(0, 2 * np.pi)
@@ -57,7 +57,7 @@ def _picture(label: int, side: int, rng: np.random.Generator) -> Image.Image:
         corners = centre + np.stack([np.cos(turned), np.sin(turned)], 1) * reach[:, None]
         fill = np.clip(_COLOURS[colour] + rng.integers(-20, 21, 3), 0, 255)
         draw.polygon(corners.ravel().tolist(), fill=tuple(fill.tolist()))
-    return picture
+    return image
 
 
 def _examples(
@@ -65,10 +65,10 @@ def _examples(
 ) -> Iterator[bytes]:
     names = [" ".join(pair) for pair in _CLASSES]
     for number, label in enumerate(labels.tolist()):
-        picture, file = _picture(label, side, rng), io.BytesIO()
-        picture.save(file, "JPEG", quality=90)
+        image, file = _image(label, side, rng), io.BytesIO()
+        image.save(file, "JPEG", quality=90)
         filename = f"{shard}_{number}.JPEG"
-        yield tfrecord_writer.example(file.getvalue(), picture.size, [label], names, filename)
+        yield tfrecord_writer.example(file.getvalue(), image.size, [label], names, filename)
 
 
 def write_demo_records(
@@ -85,7 +85,7 @@ def write_demo_records(
     unfinished is refused when it is read.
 
     Args:
-        image_size: Each side of a picture is from 1 to 1.5 times this.
+        image_size: Each side of an image is from 1 to 1.5 times this.
     """
     if not 2 <= classes <= len(_CLASSES):
         raise UsageError(f"The demonstration has 2 to {len(_CLASSES)} classes, not {classes}.")

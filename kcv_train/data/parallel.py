@@ -68,7 +68,7 @@ def _examples(split: Split, chunk: int) -> Iterator[Example]:
             position += 1
 
 
-def sweep(
+def map_examples(
     split: Split, work: Callable[[Example], Result], verb: str
 ) -> Iterator[tuple[Example, Result | ValueError]]:
     """Yields each example, in order, with the result of `work` or the ValueError that it raised.
@@ -99,5 +99,5 @@ def sweep(
 
 
 def where(split: Split, position: int) -> str:
-    """Returns where an example is stored, for people."""
+    """Returns where an example is stored, for messages."""
     return split.store.describe(int(split.records[position]))

@@ -1,4 +1,4 @@
-"""Whether an export says what `predict` says. NumPy only."""
+"""Compares an export's probabilities with those of `predict`. NumPy only."""
 
 import dataclasses
 
@@ -10,9 +10,9 @@ class Limits:
     """What an export has to meet.
 
     Attributes:
-        agreement: Least share of images with the same answer, counting near ties as the same.
-        tie: Two answers nearly tie if `predict` gives one at least this share of the other's odds.
-        difference: Most for the mean over images of the largest difference in a probability.
+        agreement: Minimum fraction of images with the same answer, counting near ties as the same.
+        tie: Two answers nearly tie if `predict` gives one this fraction of the other's probability.
+        difference: Limit on the mean over images of the largest difference in a probability.
     """
 
     agreement: float
@@ -26,13 +26,13 @@ INT8 = Limits(agreement=0.9, tie=0.5, difference=0.15)
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """`same` and `close` are shares of images; `close` also counts those that nearly tied."""
+    """`same` and `close` are fractions of images; `close` also counts those that nearly tied."""
 
     same: float
     close: float
     mean_difference: float
     max_difference: float
-    holds: bool
+    passes: bool
 
 
 def compare(
@@ -49,5 +49,7 @@ def compare(
         close = expected[np.arange(len(chosen)), chosen] >= limits.tie * expected.max(1)
     differences = np.abs(expected - actual).max(1)
     mean = float(differences.mean())
-    holds = bool(close.mean() >= limits.agreement and mean <= limits.difference)  # False for NaN.
-    return Agreement(float(same.mean()), float(close.mean()), mean, float(differences.max()), holds)
+    passes = bool(close.mean() >= limits.agreement and mean <= limits.difference)  # False for NaN.
+    return Agreement(
+        float(same.mean()), float(close.mean()), mean, float(differences.max()), passes
+    )

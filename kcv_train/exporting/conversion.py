@@ -49,7 +49,7 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """What the export said of each file to check, and its median time for the first of them."""
+    """The export's output for each file to check, and its median latency on the first."""
 
     probabilities: Sequence[Sequence[float]] = ()
     latency_ms: float = 0.0
@@ -59,14 +59,14 @@ class Trial:
 def perform(job: Job, model: keras.Model) -> Trial:
     if keras.backend.backend() != "tensorflow":
         return _in_child(job, model)
-    with quiet(), tf.device("/cpu:0"), _explained(job):
+    with quiet(), tf.device("/cpu:0"), _as_run_error(job):
         module = importlib.import_module(f"kcv_train.exporting.formats.{_MODULES[job.format]}")
         module.convert(serving.stages(model, job.metadata), job)
         return _try(module.runner(job.path), job.check) if job.check else Trial()
 
 
 def pixels_of(path: str) -> np.ndarray:
-    """Returns a batch of one picture, decoded as someone who serves the model would."""
+    """Returns a batch of one image, decoded as someone who serves the model would."""
     return np.array(open_image(pathlib.Path(path).read_bytes()))[None]
 
 
@@ -101,7 +101,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(job: Job) -> Iterator[None]:
+def _as_run_error(job: Job) -> Iterator[None]:
     try:
         yield
     except RunError:

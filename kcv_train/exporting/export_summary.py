@@ -25,19 +25,18 @@ def text(result: dict[str, Any]) -> str:
 
 
 def _agreement(result: dict[str, Any]) -> str:
-    count, share = result["examples"], result["agreement"]
-    images = plural(count, "image" if result["real_images"] else "generated picture")
+    count, fraction = result["examples"], result["agreement"]
+    images = plural(count, "image" if result["real_images"] else "generated image")
     answer = "labels" if result["multi_label"] else "top class"
-    ties = round((result["agreement_with_ties"] - share) * count)
+    ties = round((result["agreement_with_ties"] - fraction) * count)
     tied = f"; near ties account for {ties:,} more" if ties else ""
-    return (
-        f"{share:.1%}: the same {answer} as predict for {round(share * count):,} of {images}{tied}"
-    )
+    same = round(fraction * count)
+    return f"{fraction:.1%}: the same {answer} as predict for {same:,} of {images}{tied}"
 
 
 def _calibration(result: dict[str, Any]) -> str:
     count, overlap = result["calibration_examples"], result["calibration_overlap"]
-    shared = f", {overlap:,} of them among those checked" if overlap else ""
+    shared = f", {overlap:,} of them also used in the check" if overlap else ""
     return f"on {plural(count, 'image')}{shared}" if count else ""
 
 

@@ -32,7 +32,7 @@ def export(
         output: The file; for "saved_model", the folder to which a numbered version is added.
         precision: For "litert": "float32", "float16", "int8" or "int8_dynamic".
         data: Images to check and calibrate on, labelled or not. By default, the run's own.
-        check_images: Most images on which to compare with `predict`.
+        check_images: Maximum number of images on which to compare with `predict`.
         **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
             the model's own; `class_names`, if it has none.
 

@@ -1,4 +1,4 @@
-"""The pictures that an export is checked and calibrated on, copied out of any source as files."""
+"""The images that an export is checked and calibrated on, copied out of any source as files."""
 
 import dataclasses
 import hashlib
@@ -31,24 +31,24 @@ class Sample:
 
     Attributes:
         labels: As in `Split.labels`, or None.
-        lack: Why there are no labels or, if not `real`, no real pictures.
+        reason: Why there are no labels or, if not `real`, no real images.
     """
 
     paths: list[str]
     labels: np.ndarray | None = None
     real: bool = True
-    lack: str = ""
+    reason: str = ""
 
 
 def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathlib.Path) -> Sample:
-    """Returns up to `count` pictures from all over a split of `data`, or of the run's own data.
+    """Returns up to `count` images from all over a split of `data`, or of the run's own data.
 
-    `data` may also be pictures without labels. Without any data, pictures are generated.
+    `data` may also be images without labels. Without any data, images are generated.
     """
     if data is None and classifier.run is None:
         return _generated(classifier, count, folder, "Give images with --data PATH.")
     try:
-        split, lack = eval_data.open_split(classifier, name, data), ""
+        split, reason = eval_data.open_split(classifier, name, data), ""
     except UsageError as error:
         if data is None:
             return _generated(classifier, count, folder, str(error))
@@ -56,11 +56,11 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
         if len(found.problems) == found.store.size:
             raise
         records = np.arange(found.store.size)
-        split, lack = Split(name, found.store, records, 0 * records, ("",)), str(error)
+        split, reason = Split(name, found.store, records, 0 * records, ("",)), str(error)
     preprocessing = EvalTransform.of(Config(**classifier.preprocessing))
     paths, rows = _copy(opening.sample(split, count), preprocessing, folder)
-    if lack:
-        return Sample(paths, lack=lack)
+    if reason:
+        return Sample(paths, reason=reason)
     labels = np.zeros((len(rows), len(classifier.class_names)), np.uint8)
     own = split.class_names  # A stream may have a class list of its own.
     same = own == classifier.class_names
@@ -71,7 +71,7 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
 def _copy(
     split: Split, preprocessing: EvalTransform, folder: pathlib.Path
 ) -> tuple[list[str], np.ndarray]:
-    """Returns the files written and their rows of labels, passing over damaged pictures."""
+    """Returns the files written and their rows of labels, passing over damaged images."""
     paths, rows = [], []
     examples = Order(split, Config(), 1, len(split), False).once(tf.data.Dataset.range(1))
     for _, (data,), (row,) in examples.as_numpy_iterator():
@@ -93,7 +93,7 @@ def _as_file(data: bytes, preprocessing: EvalTransform) -> bytes:
     """Returns a file in which `predict` and Pillow find the same pixels, or raises ValueError.
 
     `predict` decodes a large JPEG at a reduced scale, which is no fault of an export's. Such a
-    picture is kept at that scale.
+    image is kept at that scale.
     """
     if data.startswith(headers.RAW_MAGIC):
         return tf.io.encode_png(headers.unwrap_raw(data)).numpy()
@@ -105,7 +105,7 @@ def _as_file(data: bytes, preprocessing: EvalTransform) -> bytes:
     return file.getvalue()
 
 
-def _generated(classifier: Classifier, count: int, folder: pathlib.Path, lack: str) -> Sample:
+def _generated(classifier: Classifier, count: int, folder: pathlib.Path, reason: str) -> Sample:
     """Coloured patches, both smaller and larger than the input, in various shapes."""
     rng, paths = np.random.default_rng(0), []
     for number in range(min(count, _GENERATED)):
@@ -113,4 +113,4 @@ def _generated(classifier: Classifier, count: int, folder: pathlib.Path, lack: s
         patches = Image.fromarray(rng.integers(0, 256, (*rng.integers(2, 24, 2), 3), np.uint8))
         paths.append(str(folder / f"generated{number}.png"))
         patches.resize((int(width), int(height)), Image.Resampling.BICUBIC).save(paths[-1])
-    return Sample(paths, real=False, lack=lack)
+    return Sample(paths, real=False, reason=reason)

@@ -1,4 +1,4 @@
-"""The steps of an export: pictures, `predict`'s answers, conversion, comparison, placing it."""
+"""The steps of an export: sample images, run `predict`, convert, compare, and move into place."""
 
 import pathlib
 import tempfile
@@ -33,7 +33,7 @@ def export(
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         check = samples.take(classifier, "validation", data, count, folder)
-        _say_what_lacks(check, precision)
+        _warn_about_sample(check, precision)
         calibration = []
         if precision == "int8":
             calibration = samples.take(classifier, "train", data, _CALIBRATION_IMAGES, folder).paths
@@ -41,7 +41,7 @@ def export(
         staged = folder / f"model{catalog.SUFFIXES[format]}"
         job = conversion.Job(format, str(staged), metadata, precision, check.paths, calibration)
         trial, found = _attempt(job, classifier, expected)
-        if not found.holds:
+        if not found.passes:
             raise _disagreement(job, found, target)
         size = destination.size_of(staged)
         destination.place(staged, target)
@@ -66,13 +66,13 @@ def export(
     }
 
 
-def _say_what_lacks(check: samples.Sample, precision: str) -> None:
+def _warn_about_sample(check: samples.Sample, precision: str) -> None:
     if not check.real and precision.startswith("int8"):
-        raise UsageError(f"--precision {precision} needs real images. {check.lack}")
+        raise UsageError(f"--precision {precision} needs real images. {check.reason}")
     if not check.real:
-        log.warn(f"The export is checked on generated pictures only. {check.lack}")
+        log.warn(f"The export is checked on generated images only. {check.reason}")
     elif check.labels is None:
-        log.warn(f"Accuracy is not measured. {check.lack}")
+        log.warn(f"Accuracy is not measured. {check.reason}")
 
 
 def _predicted(classifier: Classifier, check: samples.Sample) -> np.ndarray:
@@ -106,7 +106,7 @@ def _disagreement(job: conversion.Job, found: agreement.Agreement, target: str) 
 def _accuracy(
     classifier: Classifier, check: samples.Sample, expected: np.ndarray, actual: np.ndarray
 ) -> dict[str, Any] | None:
-    """Both measures go by rank alone, so probabilities can stand for logits."""
+    """Both metrics depend only on ranks, so probabilities can replace logits."""
     if (labels := check.labels) is None:
         return None
     names, multi_label = classifier.class_names, classifier.multi_label

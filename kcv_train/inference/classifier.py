@@ -23,13 +23,13 @@ from kcv_train.utils import log
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A model that takes framed RGB pictures, and what its outputs mean.
+    """A model that takes resized and cropped RGB images, and what its outputs mean.
 
     Attributes:
         model: Uncalibrated, with the layers "logits" and "probabilities".
         preprocessing: The settings in `config.PREPROCESSING`.
-        run: The folder and the record of the run that made the model, if they are at hand.
-        metadata: All that the model's file says of it, such as the `metrics` of its epoch.
+        run: The folder and the record of the run that made the model, if they are available.
+        metadata: The metadata in the model's file, such as the `metrics` of its epoch.
         named: False if the class names are only placeholders: "0", "1", ...
     """
 
@@ -57,7 +57,7 @@ class Classifier:
         return keras.Model(self.model.inputs[0], self.model.get_layer("logits").output)
 
     def logits(self, images: np.ndarray) -> np.ndarray:
-        """Maps framed uint8 images [N, H, W, 3] to float32 logits, before the temperature."""
+        """Maps preprocessed uint8 images [N, H, W, 3] to float32 logits, before the temperature."""
         logits = self._network.predict_on_batch(np.asarray(images, np.float32))
         return np.asarray(logits, np.float32)
 
@@ -112,7 +112,7 @@ def load(
     if metadata is None:
         model, metadata = adopt.for_inference(model, name, preprocessing, class_names is not None)
         more = {"named": False}
-    classifier = _reframed(from_metadata(model, metadata, **more), preprocessing)
+    classifier = _with_preprocessing(from_metadata(model, metadata, **more), preprocessing)
     return classifier if class_names is None else _renamed(classifier, tuple(class_names))
 
 
@@ -150,7 +150,7 @@ def _path(reference: Any) -> str:
     raise UsageError(f"A {type(reference).__name__} is not a model. {locate.KINDS}")
 
 
-def _reframed(classifier: Classifier, changes: dict[str, Any]) -> Classifier:
+def _with_preprocessing(classifier: Classifier, changes: dict[str, Any]) -> Classifier:
     preprocessing, model = classifier.preprocessing | changes, classifier.model
     if preprocessing["image_size"] != classifier.preprocessing["image_size"]:
         model = graph.resized(model, preprocessing["image_size"])

@@ -48,14 +48,14 @@ def _entries(path: str) -> Iterator[tuple[str, str | None]]:
     fs.require_reachable(path, "paths")
     try:
         if fs.is_dir(path):
-            found, lack = _under(path, set()), "no images in this folder"
+            found, if_empty = _under(path, set()), "no images in this folder"
         elif fs.exists(path):
-            found, lack = iter([(path, None)]), ""
+            found, if_empty = iter([(path, None)]), ""
         elif glob.has_magic(path):
-            found, lack = _matches(path), "no images match"
+            found, if_empty = _matches(path), "no images match"
         else:
-            found, lack = iter(()), "no such file or folder"
-        yield next(found, (path, lack))
+            found, if_empty = iter(()), "no such file or folder"
+        yield next(found, (path, if_empty))
         yield from found
     except OSError as error:
         yield path, error.strerror

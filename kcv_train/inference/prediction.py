@@ -23,7 +23,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 @dataclasses.dataclass(frozen=True)
 class Guess:
-    """A class: its place among the model's outputs, its name and its calibrated probability."""
+    """A class: its index in the model's outputs, its name and its calibrated probability."""
 
     index: int
     label: str
@@ -32,7 +32,7 @@ class Guess:
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """What a model says about one file.
+    """A model's prediction for one file.
 
     Attributes:
         top: The most probable classes, best first. Empty if the file cannot be read.
@@ -77,7 +77,7 @@ def predict(
     class_names: Sequence[str] | None = None,
     **settings: Any,
 ) -> list[Prediction] | Iterator[Prediction]:
-    """Classifies image files, decoded and framed exactly as for evaluation.
+    """Classifies image files, decoded, resized and cropped exactly as for evaluation.
 
     Args:
         model: A run folder, a `.keras` file, "hf://owner/name", a run or a Keras model.
@@ -102,8 +102,10 @@ def predict(
 
     found = image_files.listing(names)
     if len(found.problems) == found.store.size:
-        lack = f"{printable(found.path(0))}: {found.problems[0]}" if found.problems else "no paths"
-        raise UsageError(f"There is nothing to classify ({lack}). Give image files or folders.")
+        reason = (
+            f"{printable(found.path(0))}: {found.problems[0]}" if found.problems else "no paths"
+        )
+        raise UsageError(f"There is nothing to classify ({reason}). Give image files or folders.")
     loaded = classifier.load(model, class_names=chosen.class_names, **chosen.preprocessing)
     results = _predictions(loaded, found, top, chosen.batch_size)
     return results if stream else list(results)

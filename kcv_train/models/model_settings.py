@@ -20,27 +20,31 @@ def resolve(config: Config, own_model: adopt.Own | None = None) -> Config:
     Hub weights are downloaded here; those of Keras, KerasCV and KerasHub when the model is built.
     """
     if own_model is not None:
-        return _framed(config.replace(model_name=adopt.NAME, pretrained=_own_weights(config)), {})
+        return _with_preprocessing(
+            config.replace(model_name=adopt.NAME, pretrained=_own_weights(config)), {}
+        )
     name = config.model_name and _canonical(config.model_name, config.pretrained)
     if config.pretrained is True and name and not registry.default_weights(name):
         raise UsageError(
-            f"We know no pretrained weights for {name}. Give some with --pretrained PATH, or "
-            "train from scratch with --nopretrained."
+            f"There are no known pretrained weights for {name}. Give some with --pretrained PATH, "
+            "or train from scratch with --nopretrained."
         )
     weights = pretrained.find(config.pretrained, name)
     if weights and name and isinstance(weights, Published):  # No PyTorch weights fit Keras's.
         name = registry.find_for_torch(name) or name
-    theirs = weights.model_name if weights else None
-    if name and theirs and registry.layer_name(name) != registry.layer_name(theirs):
+    weights_name = weights.model_name if weights else None
+    if name and weights_name and registry.layer_name(name) != registry.layer_name(weights_name):
         raise UsageError(
-            f"{config.pretrained} holds {theirs}, but `model_name` is {name}. Leave it out, or "
-            f"make it {theirs}."
+            f"{config.pretrained} holds {weights_name}, but `model_name` is {name}. Leave it "
+            f"out, or make it {weights_name}."
         )
-    if not (name := name or theirs):
+    if not (name := name or weights_name):
         why = f" {config.pretrained} does not say which it is for." if weights else ""
         raise UsageError(f"Name a model with `model_name`, such as --model_name ResNet50V2.{why}")
-    _check(name, config, whole=isinstance(weights, pretrained.KerasFile) and bool(theirs))
-    return _framed(config.replace(model_name=name), weights.preprocessing if weights else {})
+    _check(name, config, whole=isinstance(weights, pretrained.KerasFile) and bool(weights_name))
+    return _with_preprocessing(
+        config.replace(model_name=name), weights.preprocessing if weights else {}
+    )
 
 
 def _canonical(name: str, weights: bool | str) -> str:
@@ -69,7 +73,7 @@ def _check(name: str, config: Config, whole: bool) -> None:
         family.require(name)
         registry.check_options(name, config.model_kwargs)
     elif whole and config.model_kwargs:
-        raise UsageError(f"The saved {name} cannot be built anew, so leave out `model_kwargs`.")
+        raise UsageError(f"The saved {name} cannot be rebuilt, so leave out `model_kwargs`.")
     if family and (patch := family.architectures[name].patch_size):
         sides = (*config.image_size, *(config.train_image_size or ()), *config.progressive_sizes)
         if side := next((x for x in sides if x % patch and x > patch), None):
@@ -80,10 +84,10 @@ def _check(name: str, config: Config, whole: bool) -> None:
             )
 
 
-def _framed(config: Config, asked: dict[str, Any]) -> Config:
-    if config.resize_mode not in (None, asked.get("resize_mode")):
-        asked = {**asked, "eval_crop": 1.0}  # Their crop belongs to their way of resizing.
-    if asked.get("eval_interpolation") not in ("bilinear", "bicubic"):
-        asked = {**asked, "eval_interpolation": "bicubic"}
+def _with_preprocessing(config: Config, stated: dict[str, Any]) -> Config:
+    if config.resize_mode not in (None, stated.get("resize_mode")):
+        stated = {**stated, "eval_crop": 1.0}  # The weights' crop only suits their resize mode.
+    if stated.get("eval_interpolation") not in ("bilinear", "bicubic"):
+        stated = {**stated, "eval_interpolation": "bicubic"}
     unset = [name for name in _PREPROCESSING if getattr(config, name) is None]
-    return config.replace(**{name: asked.get(name, _PREPROCESSING[name]) for name in unset})
+    return config.replace(**{name: stated.get(name, _PREPROCESSING[name]) for name in unset})

@@ -1,4 +1,4 @@
-"""Thumbnails of stored images, and the picture of an augmented batch."""
+"""Thumbnails of stored images, and a grid of an augmented batch."""
 
 import base64
 import io
@@ -18,26 +18,24 @@ SIDE = 224
 _COLUMNS, _TILE, _GAP, _LINE = 6, 176, 8, 16
 
 
-def thumbnail(picture: Image.Image) -> dict[str, Any]:
+def thumbnail(image: Image.Image) -> dict[str, Any]:
     """Returns a JPEG in base 64, and whether it is so small that its pixels should show."""
-    picture, file = picture.copy(), io.BytesIO()
-    picture.thumbnail((SIDE, SIDE))
-    tiny = max(picture.size) <= 64
-    picture.save(file, "JPEG", quality=95 if tiny else 82, subsampling=0 if tiny else 2)
+    image, file = image.copy(), io.BytesIO()
+    image.thumbnail((SIDE, SIDE))
+    tiny = max(image.size) <= 64
+    image.save(file, "JPEG", quality=95 if tiny else 82, subsampling=0 if tiny else 2)
     return {"jpeg": base64.b64encode(file.getvalue()).decode(), "tiny": tiny}
 
 
 def thumbnails(split: "Split", labels: dict[int, np.ndarray]) -> dict[int, dict[str, Any]]:
     """Returns a thumbnail for each readable record among the keys of `labels`."""
     found = {}
-    for record, image in _stored(split, labels):
+    for record, data in _stored(split, labels):
         try:
-            picture = (
-                open_image(image, SIDE) if isinstance(image, bytes) else Image.fromarray(image)
-            )
+            image = open_image(data, SIDE) if isinstance(data, bytes) else Image.fromarray(data)
         except ValueError:
             continue
-        found[record] = thumbnail(picture)
+        found[record] = thumbnail(image)
     return found
 
 
@@ -55,7 +53,7 @@ def _stored(split: "Split", labels: dict[int, np.ndarray]) -> Iterable[tuple[int
     assert isinstance(store, StreamStore)
     examples = store.read_pass().take(records[-1] + 1).as_numpy_iterator()
     chosen = {record: pair for record, pair in enumerate(examples) if record in labels}
-    # A stream that shuffles would put the wrong picture beside a prediction.
+    # A stream that shuffles would put the wrong image beside a prediction.
     if any(not np.array_equal(label, labels[record]) for record, (_, label) in chosen.items()):
         return []
     return [(record, image) for record, (image, _) in chosen.items()]
@@ -73,18 +71,18 @@ def _from_shards(store: Any, records: np.ndarray) -> Iterator[tuple[int, Any]]:
         yield int(record), image
 
 
-def grid(pictures: Sequence[Image.Image], captions: Sequence[Sequence[str]]) -> bytes:
-    """Returns a PNG of pictures of one size, each over up to two lines of text."""
-    scale = _TILE / max(pictures[0].size)
-    width, height = (max(round(side * scale), 1) for side in pictures[0].size)
+def grid(images: Sequence[Image.Image], captions: Sequence[Sequence[str]]) -> bytes:
+    """Returns a PNG of images of one size, each over up to two lines of text."""
+    scale = _TILE / max(images[0].size)
+    width, height = (max(round(side * scale), 1) for side in images[0].size)
     resampling = Image.Resampling.NEAREST if scale >= 2 else Image.Resampling.LANCZOS
-    columns, lines = min(_COLUMNS, len(pictures)), min(max(map(len, captions)), 2)
+    columns, lines = min(_COLUMNS, len(images)), min(max(map(len, captions)), 2)
     across, down = _TILE + _GAP, height + lines * _LINE + _GAP + 2
-    size = (columns * across + _GAP, math.ceil(len(pictures) / columns) * down + _GAP)
+    size = (columns * across + _GAP, math.ceil(len(images) / columns) * down + _GAP)
     sheet, font = Image.new("RGB", size, "white"), ImageFont.load_default(13)
-    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+    for number, (image, caption) in enumerate(zip(images, captions, strict=True)):
         left, top = _GAP + number % columns * across, _GAP + number // columns * down
-        sheet.paste(picture.resize((width, height), resampling), (left, top))
+        sheet.paste(image.resize((width, height), resampling), (left, top))
         text = Image.new("RGB", (_TILE, lines * _LINE + 2), "white")  # It cuts long names off.
         for row, line in enumerate(caption[:lines]):
             ImageDraw.Draw(text).text((0, 1 + row * _LINE), line[:60], "black", font)

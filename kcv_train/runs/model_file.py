@@ -24,7 +24,7 @@ Metadata = dict[str, Any]
 
 @contextlib.contextmanager
 def _temporary(name: str = "model.keras", data: bytes | None = None) -> Iterator[pathlib.Path]:
-    """Keras reads and writes only files, and goes by their ending."""
+    """Keras reads and writes only files, and picks the format by their extension."""
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, name)
         if data is not None:

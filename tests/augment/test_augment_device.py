@@ -105,5 +105,5 @@ def test_the_user_is_told_exactly_when_the_flip_stays_on_the_host(given, capsys)
     drawn = sequence.Steps(config, given.get("augment")).draw([tf.constant([0, 1])] * 7, 2)
     ignored.warn(config, given)
     assert ("needs the host" in capsys.readouterr().err) != (
-        "flip" in sequence.divided(drawn, True)[2]
+        "flip" in sequence.split_by_stage(drawn, True)[2]
     )

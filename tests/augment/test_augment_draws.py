@@ -18,7 +18,7 @@ def noise(request):
     """Maps a number to a source of randomness."""
     if request.param == "pipeline":
         return lambda n=0: Stateless(tf.constant([3, 4]) + 2 * n)
-    return lambda n=0: layers._KerasNoise(keras.random.SeedGenerator(3 + n))
+    return lambda n=0: layers._KerasRandom(keras.random.SeedGenerator(3 + n))
 
 
 def alike(sample, reference):
@@ -69,10 +69,10 @@ def test_the_rate_is_the_share_of_rounds_with_an_op(noise):
 
 def test_mixup_shares_are_beta_and_partners_a_permutation(noise):
     mixes = draws.mixes(noise(), 4000, (10, 20), 0.0, 0.4)
-    assert alike(mixes.shares, stats.beta(0.4, 0.4).cdf)
+    assert alike(mixes.fractions, stats.beta(0.4, 0.4).cdf)
     assert sorted(mixes.partners.numpy()) == list(range(4000))
     assert (mixes.boxes.numpy() == [0, 0, 10, 20]).all()
-    assert np.isfinite(draws.mixes(noise(), 4000, (10, 20), 0.0, 1e-4).shares).all()
+    assert np.isfinite(draws.mixes(noise(), 4000, (10, 20), 0.0, 1e-4).fractions).all()
 
 
 def test_cutmix_boxes_have_a_uniform_centre_and_are_clipped(noise):
@@ -82,11 +82,11 @@ def test_cutmix_boxes_have_a_uniform_centre_and_are_clipped(noise):
     expected = ((centres + reach).clip(0, 1) - (centres - reach).clip(0, 1)).prod(axis=1)
     boxes = mixes.boxes.numpy() / [500, 1000, 500, 1000]
     assert alike((boxes[:, 2:] - boxes[:, :2]).prod(axis=1), expected)
-    assert (mixes.shares.numpy() == 1).all()
+    assert (mixes.fractions.numpy() == 1).all()
 
 
 def test_with_both_alphas_each_batch_gets_one_kind(noise):
-    batches = [draws.mixes(noise(n), 8, (10, 20), 1.0, 5.0).shares.numpy() for n in range(60)]
+    batches = [draws.mixes(noise(n), 8, (10, 20), 1.0, 5.0).fractions.numpy() for n in range(60)]
     cut = [np.mean(shares == 1) for shares in batches]
     assert set(cut) == {0, 1}
     assert 0.3 < np.mean(cut) < 0.7

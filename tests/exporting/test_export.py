@@ -173,7 +173,7 @@ def test_an_export_that_disagrees_leaves_the_earlier_one(trained, tmp_path, monk
     arguments = ["export", str(trained), "--output", str(output), "--check_images", "4"]
     assert main.run(arguments) == 0
     printed, earlier = capsys.readouterr(), output.read_bytes()
-    assert "4 of 4 generated pictures" in printed.out and "--data" in printed.err
+    assert "4 of 4 generated images" in printed.out and "--data" in printed.err
     build = eval_transform_portable.build
     monkeypatch.setattr(
         eval_transform_portable, "build", lambda metadata: build({**metadata, "eval_crop": 1.0})

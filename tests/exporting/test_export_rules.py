@@ -82,10 +82,10 @@ def test_limits_forgive_near_ties_but_not_other_answers_or_other_confidence():
 
     sure = [[0.9, 0.1]] * 199
     tie = compared([[0.501, 0.499]], [[0.499, 0.501]])
-    assert (tie.same, tie.close, tie.holds) == (0, 1, True)
-    assert compared([*sure, [0.6, 0.4]], [*sure, [0.4, 0.6]]).holds
-    assert not compared([*sure[:49], [0.6, 0.4]], [*sure[:49], [0.4, 0.6]]).holds
-    assert not compared([[0.9, 0.1]], [[0.8, 0.2]]).holds
-    assert not compared([[0.9, 0.1]], [[np.nan, np.nan]]).holds
+    assert (tie.same, tie.close, tie.passes) == (0, 1, True)
+    assert compared([*sure, [0.6, 0.4]], [*sure, [0.4, 0.6]]).passes
+    assert not compared([*sure[:49], [0.6, 0.4]], [*sure[:49], [0.4, 0.6]]).passes
+    assert not compared([[0.9, 0.1]], [[0.8, 0.2]]).passes
+    assert not compared([[0.9, 0.1]], [[np.nan, np.nan]]).passes
     tags = compared([[0.9, 0.51], [0.9, 0.7]], [[0.9, 0.49], [0.9, 0.3]], multi_label=True)
     assert (tags.same, tags.close) == (0, 0.5)

@@ -1,4 +1,4 @@
-"""Shows what is wrong with a dataset, before hours are spent on it."""
+"""Finds the problems of a dataset before training starts."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import numpy as np
 from kcv_train.config import Config
 from kcv_train.data.check import duplicates
 from kcv_train.data.check.findings import Entry, Findings
-from kcv_train.data.check.image_scan import Survey
+from kcv_train.data.check.image_scan import ImageScan
 from kcv_train.data.splits import classes
 from kcv_train.data.splits.balance import class_counts, class_warnings
 from kcv_train.data.splits.opening import open_splits, stored_parts
@@ -18,7 +18,7 @@ from kcv_train.errors import UsageError
 from kcv_train.utils import log
 from kcv_train.utils.text import plural
 
-_ROLES = ("train", "validation", "test")
+_USED_SPLITS = ("train", "validation", "test")
 
 
 def check(config: Config) -> Findings:
@@ -34,40 +34,44 @@ def check(config: Config) -> Findings:
     except UsageError as error:
         run = None
         errors.append(str(error))
-    survey = Survey(stored)
-    members = {name: survey.within(name) for name in stored}
-    roles = dict(members)
+    scan = ImageScan(stored)
+    members = {name: scan.within(name) for name in stored}
+    used = dict(members)
     if run and "validation" not in stored:
         if "test" in stored:
-            roles["validation"] = roles.pop("test")
-            notes.append("With no validation split, the test split validates.")
+            used["validation"] = used.pop("test")
+            notes.append("With no validation split, the test split is used for validation.")
         else:
-            held = np.isin(survey.rows["position"], run.validation.records) & members["train"]
-            roles |= {"train": members["train"] & ~held, "validation": held}
+            held = np.isin(scan.rows["position"], run.validation.records) & members["train"]
+            used |= {"train": members["train"] & ~held, "validation": held}
             notes.append(
                 f"With no validation split, training holds out {plural(held.sum(), 'image')}."
             )
     # The limit on damage holds for each split as a run reads it, so for a held-out part too.
-    read = {role: getattr(run, role) if run else stored[role] for role in _ROLES if role in roles}
-    for role, split in read.items():
-        errors += _damage_errors(role, len(split), int(roles[role].sum()), config)
-    counts = {role: survey.class_counts(chosen) for role, chosen in roles.items()}
-    digests = survey.rows["digest"]
-    leaders = duplicates.find_groups(digests, survey.rows["thumbnail"])
-    groups = _groups(leaders)
+    read = {
+        name: getattr(run, name) if run else stored[name] for name in _USED_SPLITS if name in used
+    }
+    for name, split in read.items():
+        errors += _damage_errors(name, len(split), int(used[name].sum()), config)
+    counts = {name: scan.class_counts(chosen) for name, chosen in used.items()}
+    digests = scan.rows["digest"]
+    group_ids = duplicates.find_groups(digests, scan.rows["thumbnail"])
+    groups = _groups(group_ids)
     return Findings(
-        classes=survey.class_names,
+        classes=scan.class_names,
         splits={name: int(chosen.sum()) for name, chosen in members.items()},
-        class_counts={name: survey.class_counts(chosen) for name, chosen in members.items()},
-        sizes={side: _spread(survey.rows[side]) for side in ("width", "height") if len(digests)},
-        unreadable=survey.unreadable,
-        blank=survey.entries(survey.rows["blank"]),
-        exact_duplicates=[survey.entries(group) for group in _groups(digests)],
-        near_duplicates=[survey.entries(g) for g in groups if np.ptp(digests[g])],
-        label_conflicts=[survey.entries(g) for g in groups if np.ptp(survey.rows["label"][g])],
-        leaks=_leaks(survey, leaders, roles, members),
+        class_counts={name: scan.class_counts(chosen) for name, chosen in members.items()},
+        sizes={
+            side: _min_median_max(scan.rows[side]) for side in ("width", "height") if len(digests)
+        },
+        unreadable=scan.unreadable,
+        blank=scan.entries(scan.rows["blank"]),
+        exact_duplicates=[scan.entries(group) for group in _groups(digests)],
+        near_duplicates=[scan.entries(g) for g in groups if np.ptp(digests[g])],
+        label_conflicts=[scan.entries(g) for g in groups if np.ptp(scan.rows["label"][g])],
+        leaks=_leaks(scan, group_ids, used, members),
         notes=notes,
-        warnings=class_warnings(survey.class_names, counts),
+        warnings=class_warnings(scan.class_names, counts),
         errors=errors,
     )
 
@@ -94,7 +98,7 @@ def _damage_errors(name: str, total: int, usable: int, config: Config) -> list[s
     ]
 
 
-def _spread(values: np.ndarray) -> dict[str, int]:
+def _min_median_max(values: np.ndarray) -> dict[str, int]:
     return {"min": int(values.min()), "median": int(np.median(values)), "max": int(values.max())}
 
 
@@ -108,25 +112,25 @@ def _groups(keys: np.ndarray) -> list[np.ndarray]:
 
 
 def _leaks(
-    survey: Survey,
-    leaders: np.ndarray,
-    roles: dict[str, np.ndarray],
+    scan: ImageScan,
+    group_ids: np.ndarray,
+    used: dict[str, np.ndarray],
     members: dict[str, np.ndarray],
 ) -> list[tuple[Entry, Entry]]:
-    if "train" not in roles:
+    if "train" not in used:
         return []
-    trained = np.flatnonzero(roles["train"])
-    copies = np.full(len(leaders), -1)
-    copies[leaders[trained]] = trained
-    evaluated = np.zeros(len(leaders), bool)
-    for role in roles.keys() & {"validation", "test"}:
-        evaluated |= roles[role]
-    leaked = np.flatnonzero(evaluated & (copies[leaders] >= 0))
+    trained = np.flatnonzero(used["train"])
+    copies = np.full(len(group_ids), -1)
+    copies[group_ids[trained]] = trained
+    evaluated = np.zeros(len(group_ids), bool)
+    for name in used.keys() & {"validation", "test"}:
+        evaluated |= used[name]
+    leaked = np.flatnonzero(evaluated & (copies[group_ids] >= 0))
     entries = [
         entry._replace(split="held out") if held else entry
-        for entry, held in zip(survey.entries(leaked), members["train"][leaked], strict=True)
+        for entry, held in zip(scan.entries(leaked), members["train"][leaked], strict=True)
     ]
-    return list(zip(entries, survey.entries(copies[leaders[leaked]]), strict=True))
+    return list(zip(entries, scan.entries(copies[group_ids[leaked]]), strict=True))
 
 
 def quick_check(splits: Splits) -> list[str]:
@@ -148,7 +152,7 @@ def quick_check(splits: Splits) -> list[str]:
         ):
             warnings.append(
                 f"The training split seems to hold {leaked:,} of the validation images, which "
-                "flatters the accuracy. `kcv-train check` names them."
+                "inflates the accuracy. `kcv-train check` names them."
             )
     for warning in warnings:
         log.warn(warning)

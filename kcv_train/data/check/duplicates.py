@@ -1,8 +1,8 @@
-"""Finds the copies among images, resized and re-encoded ones too, without comparing all pairs.
+"""Finds duplicate images, resized and re-encoded ones too, without comparing all pairs.
 
-Each image is reduced to a thumbnail. The thumbnails are put in several orders, each by the signs of
-random projections, in which similar ones tend to be neighbours. Only neighbours are compared, so
-the work per image is the same however many images look alike.
+Each image is reduced to a thumbnail. The thumbnails are sorted several times by the signs of random
+projections, so that similar ones tend to be neighbours. Only neighbours are compared, so the
+work per image is the same however many images look alike.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ THUMBNAIL_BYTES = _GREY + 32
 #: A JPEG may be decoded at a reduced scale that leaves this many pixels on each side.
 DECODED_SIDE = 64
 
-# How far two thumbnails may differ, in levels of 255, and still show one picture.
+# How far two thumbnails may differ, in levels of 255, and still show one image.
 _MAX_RMS = 5.0
 _MAX_RMS_OVER_CONTRAST = 0.15
 _MAX_GREY_STEP = 20
@@ -31,13 +31,13 @@ _FREQUENCIES = 8
 _CHUNK = 4096
 
 
-def thumbnail(picture: Image.Image) -> np.ndarray:
-    """Returns the thumbnail of an RGB picture, which may have been decoded at a reduced scale."""
-    width, height = picture.info.get("full_size", picture.size)
-    scale = round(max(width, height) / max(picture.size))
-    # A reduced JPEG's last row and column stand for less of the picture than the others do.
-    box = (0, 0, min(width / scale, picture.width), min(height / scale, picture.height))
-    small = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box).convert("YCbCr")
+def thumbnail(image: Image.Image) -> np.ndarray:
+    """Returns the thumbnail of an RGB image, which may have been decoded at a reduced scale."""
+    width, height = image.info.get("full_size", image.size)
+    scale = round(max(width, height) / max(image.size))
+    # A reduced JPEG's last row and column stand for less of the image than the others do.
+    box = (0, 0, min(width / scale, image.width), min(height / scale, image.height))
+    small = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, box).convert("YCbCr")
     grey, colour = small.tobytes()[::3], bytearray(small.reduce(4).tobytes())
     del colour[::3]
     return np.frombuffer(grey + colour, np.uint8)
@@ -84,13 +84,13 @@ def _alike(first: np.ndarray, second: np.ndarray, contrast: np.ndarray) -> np.nd
     )
 
 
-def _join(leaders: np.ndarray, pairs: np.ndarray) -> None:
-    """Merges the groups of each pair. `leaders` holds the first member of each image's group."""
-    while (pairs := pairs[:, leaders[pairs[0]] != leaders[pairs[1]]]).size:
-        ends = leaders[pairs]
-        np.minimum.at(leaders, ends.max(axis=0), ends.min(axis=0))
-        while ((further := leaders[leaders]) != leaders).any():
-            leaders[:] = further
+def _join(group_ids: np.ndarray, pairs: np.ndarray) -> None:
+    """Merges the groups of each pair. `group_ids` holds the first member of each image's group."""
+    while (pairs := pairs[:, group_ids[pairs[0]] != group_ids[pairs[1]]]).size:
+        ends = group_ids[pairs]
+        np.minimum.at(group_ids, ends.max(axis=0), ends.min(axis=0))
+        while ((further := group_ids[group_ids]) != group_ids).any():
+            group_ids[:] = further
 
 
 def find_groups(digests: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
@@ -101,15 +101,15 @@ def find_groups(digests: np.ndarray, thumbnails: np.ndarray) -> np.ndarray:
         thumbnails: A row from `thumbnail` per image.
     """
     _, distinct, inverse = np.unique(digests, return_index=True, return_inverse=True)
-    leaders = distinct[inverse]
+    group_ids = distinct[inverse]
     keys, contrast = _sort_keys(thumbnails)
     distinct = distinct[contrast[distinct] >= _MIN_CONTRAST]
     for column in keys.T:
         order = distinct[np.argsort(column[distinct], kind="stable")]
         matches = [np.empty((2, 0), np.int64)]
         for pairs in _neighbours(order, thumbnails):
-            pairs = pairs[:, leaders[pairs[0]] != leaders[pairs[1]]]
+            pairs = pairs[:, group_ids[pairs[0]] != group_ids[pairs[1]]]
             first, second = thumbnails[pairs]
             matches.append(pairs[:, _alike(first, second, contrast[pairs].min(axis=0))])
-        _join(leaders, np.concatenate(matches, axis=1))
-    return leaders
+        _join(group_ids, np.concatenate(matches, axis=1))
+    return group_ids

@@ -31,11 +31,11 @@ class Findings:
     Attributes:
         splits: Examples in each split, as stored.
         class_counts: Each split's examples per class, in the order of `classes`.
-        sizes: The least, median and greatest "width" and "height".
+        sizes: The minimum, median and maximum "width" and "height".
         unreadable: Each image that training would skip, with the reason.
         blank: Images of one colour.
         exact_duplicates: Groups of identical files.
-        near_duplicates: Groups that show one picture in files that are not all identical.
+        near_duplicates: Groups that show one image in files that are not all identical.
         label_conflicts: Groups of either kind whose labels differ.
         leaks: Each validation or test image that training also sees, with one such copy.
         errors: Why training cannot go ahead.

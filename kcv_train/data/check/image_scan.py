@@ -32,23 +32,23 @@ _ROW = np.dtype(
 def _measure(example: parallel.Example) -> tuple[int, int, int, bool, np.ndarray]:
     """Returns the fields of a row, from the digest on."""
     if isinstance(example.image, bytes):
-        content, picture = example.image, open_image(example.image, duplicates.DECODED_SIDE)
+        content, image = example.image, open_image(example.image, duplicates.DECODED_SIDE)
     else:
         content = repr(example.image.shape).encode() + example.image.tobytes()
-        picture = Image.fromarray(example.image)
+        image = Image.fromarray(example.image)
     digest = int.from_bytes(hashlib.sha256(content).digest()[:8])
-    width, height = picture.info.get("full_size", picture.size)
-    thumbnail = duplicates.thumbnail(picture)
-    # Two pixels of the thumbnail settle it for nearly every image, at no cost.
-    blank = abs(int(thumbnail[0]) - int(thumbnail[100])) <= _BLANK_RANGE and _is_blank(picture)
+    width, height = image.info.get("full_size", image.size)
+    thumbnail = duplicates.thumbnail(image)
+    # Two pixels of the thumbnail rule it out for nearly every image, at no cost.
+    blank = abs(int(thumbnail[0]) - int(thumbnail[100])) <= _BLANK_RANGE and _is_blank(image)
     return digest, width, height, blank, thumbnail
 
 
-def _is_blank(picture: Image.Image) -> bool:
-    return bool(np.ptp(picture.getextrema(), axis=1).max() <= _BLANK_RANGE)
+def _is_blank(image: Image.Image) -> bool:
+    return bool(np.ptp(image.getextrema(), axis=1).max() <= _BLANK_RANGE)
 
 
-class Survey:
+class ImageScan:
     """The images of some splits, which share a class list.
 
     Attributes:
@@ -65,7 +65,7 @@ class Survey:
         rows, count = np.empty(sum(map(len, self._splits)), _ROW), 0
         numbers: dict[tuple[int, ...], int] = {}
         for index, split in enumerate(self._splits):
-            for example, measured in parallel.sweep(split, _measure, "Checking"):
+            for example, measured in parallel.map_examples(split, _measure, "Checking"):
                 if isinstance(measured, ValueError):
                     entry = self._entry(index, example.position, example.classes)
                     self.unreadable.append((entry, str(measured)))

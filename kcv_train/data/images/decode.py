@@ -1,4 +1,4 @@
-"""The one decoder: image files to upright RGB pixels, alike for training and inference.
+"""The one decoder: image files to upright RGB pixels, the same for training and inference.
 
 TensorFlow's own ops read ordinary JPEGs and PNGs. Every other file, and every file on which those
 ops fail, goes to Pillow, which decodes it or says why it is damaged.
@@ -20,21 +20,21 @@ from kcv_train.runtime import machine
 
 _Dataset: TypeAlias = tf.data.Dataset
 # Reading this fails, which is how a file of `Kind.NONE` is left to Pillow.
-_NO_PICTURE = headers.RAW_MAGIC
+_NO_IMAGE = headers.RAW_MAGIC
 _JPEG_SCALES = (1, 2, 4, 8)
 # By EXIF orientation: whether to transpose, then to reverse the rows, then the columns.
-_TURNS = np.array(
+_UPRIGHT = np.array(
     [[0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1], [1, 1, 0]], bool
 )
 
 
 @tf.function(input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
 def decode_image(data: tf.Tensor) -> tf.Tensor:
-    """Returns a file's whole upright picture as uint8 [H, W, 3], or [0, 0, 3] if it is damaged."""
+    """Returns a file's whole upright image as uint8 [H, W, 3], or [0, 0, 3] if it is damaged."""
     batch = _Dataset.from_tensors((tf.zeros([1], tf.int64), data[None], (), ()))
-    pictures, good, _ = decode_batches(batch, WholeView(), lambda *_: None).get_single_element()
+    images, good, _ = decode_batches(batch, WholeView(), lambda *_: None).get_single_element()
     return tf.cond(
-        good[0], lambda: headers.unwrap_raw(pictures[0]), lambda: tf.zeros([0, 0, 3], tf.uint8)
+        good[0], lambda: headers.unwrap_raw(images[0]), lambda: tf.zeros([0, 0, 3], tf.uint8)
     )
 
 
@@ -45,14 +45,14 @@ def decode_batches(
 
     A row whose record number is negative is padding. Padding and damaged files give a blank image
     and False in `good`; `report` is told a damaged file's record number and the reason. In place
-    of files, a batch may hold uint8 pictures of one size.
+    of files, a batch may hold uint8 images of one size.
     """
     threads = threads or machine.cores()
     if batches.element_spec[1].dtype == tf.uint8:
 
         @plain
-        def finish_all(records: tf.Tensor, pictures: tf.Tensor, draws: Any, rest: Any) -> Any:
-            return view.finish_batch(pictures, draws), records >= 0, rest
+        def finish_all(records: tf.Tensor, images: tf.Tensor, draws: Any, rest: Any) -> Any:
+            return view.finish_batch(images, draws), records >= 0, rest
 
         return batches.map(finish_all, min(threads, 8), True)
     return _decode_files(batches, view, report, threads)
@@ -85,7 +85,7 @@ def _decode_files(
         pixels = tf.numpy_function(open_or_report, [record, data], tf.uint8, stateful=False)
         pixels.set_shape([None, None, 3])
         sizes = tf.maximum(tf.shape(pixels)[None, :2], 1)
-        boxes, targets = view.frame(sizes, tf.nest.map_structure(lambda one: one[None], drawn))
+        boxes, targets = view.crop_boxes(sizes, tf.nest.map_structure(lambda one: one[None], drawn))
         top, left, bottom, right = tf.unstack(boxes[0])
         pixels = pixels[top:bottom, left:right]
         good = tf.size(pixels) > 0
@@ -98,16 +98,16 @@ def _decode_files(
         @plain
         def complete(done: tf.Tensor, images: tf.Tensor) -> _Dataset:
             def retry() -> _Dataset:
-                left = tf.where((_places(done, count) < 0) & (records >= 0))[:, 0]
+                left = tf.where((_positions(done, count) < 0) & (records >= 0))[:, 0]
                 rows = take_rows((tf.range(count), records, files, draws), left)
                 opened = _Dataset.from_tensor_slices(rows).map(with_pillow, threads, True)
                 return one_batch(opened).map(plain(functools.partial(_merge, count, done, images)))
 
-            def as_it_is() -> _Dataset:
+            def all_decoded() -> _Dataset:
                 whole = tf.ensure_shape(images, [count, *images.shape[1:]])
                 return _Dataset.from_tensors((whole, tf.ones([count], tf.bool)))
 
-            return tf.cond(tf.size(done) == count, as_it_is, retry)
+            return tf.cond(tf.size(done) == count, all_decoded, retry)
 
         found = headers.read(files)
         plans, targets = _plan(found, view, draws)
@@ -123,7 +123,7 @@ def _decode_files(
     return batches.interleave(decode, cycle_length=1, num_parallel_calls=1, deterministic=True)
 
 
-def _places(rows: tf.Tensor, count: int) -> tf.Tensor:
+def _positions(rows: tf.Tensor, count: int) -> tf.Tensor:
     """Returns where each number below `count` is in `rows`, or -1."""
     return tf.math.unsorted_segment_sum(tf.range(tf.size(rows)) + 1, rows, count + 1)[:count] - 1
 
@@ -132,19 +132,19 @@ def _merge(
     count: int, rows: tf.Tensor, images: tf.Tensor, more_rows: tf.Tensor, more_images: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Puts two sets of images in the order of their rows, with blanks in the gaps."""
-    places = tf.ensure_shape(_places(tf.concat([rows, more_rows], 0), count), [count])
+    positions = tf.ensure_shape(_positions(tf.concat([rows, more_rows], 0), count), [count])
     blank = tf.zeros([1, *images.shape[1:]], images.dtype)
-    return tf.gather(tf.concat([blank, images, more_images], 0), places + 1), places >= 0
+    return tf.gather(tf.concat([blank, images, more_images], 0), positions + 1), positions >= 0
 
 
 def _plan(found: headers.Headers, view: View, draws: Any) -> tuple[Any, tf.Tensor]:
     """Returns the arguments of `_read` for each file of a batch, and the view's target sizes."""
-    transposed, reversed_ = tf.split(tf.gather(_TURNS, found.orientations - 1), [1, 2], axis=1)
+    transposed, reversed_ = tf.split(tf.gather(_UPRIGHT, found.orientations - 1), [1, 2], axis=1)
     sizes = tf.where(transposed, found.sizes[:, ::-1], found.sizes)
-    boxes, targets = view.frame(sizes, draws)
+    boxes, targets = view.crop_boxes(sizes, draws)
     starts, ends = tf.split(boxes, 2, axis=1)
-    spare = tf.reduce_min((ends - starts) // (targets * view.headroom), axis=1, keepdims=True)
-    halvings = tf.reduce_sum(tf.cast(spare >= _JPEG_SCALES[1:], tf.int32), axis=1)
+    oversize = tf.reduce_min((ends - starts) // (targets * view.headroom), axis=1, keepdims=True)
+    halvings = tf.reduce_sum(tf.cast(oversize >= _JPEG_SCALES[1:], tf.int32), axis=1)
     halvings = tf.where(found.kinds == int(Kind.JPEG), halvings, 0)
     scales = (2**halvings)[:, None]
 
@@ -153,16 +153,20 @@ def _plan(found: headers.Headers, view: View, draws: Any) -> tuple[Any, tf.Tenso
     corners = tf.where(transposed, corners[..., ::-1], corners)
     starts, ends = tf.unstack((corners + scales // 2) // scales)
     # A JPEG without its end marker may be cut off below the crop, so it is read to the bottom.
-    bottoms = tf.where(found.ends_well, ends[:, 0], -(-found.sizes[:, 0] // scales[:, 0]))
+    bottoms = tf.where(found.has_end_marker, ends[:, 0], -(-found.sizes[:, 0] // scales[:, 0]))
     windows = tf.concat([starts, ends - starts], axis=1)
     return (found.kinds + halvings, windows, bottoms, found.orientations), targets
 
 
 @tf.function(autograph=False)
 def _read(
-    data: tf.Tensor, decoder: tf.Tensor, window: tf.Tensor, bottom: tf.Tensor, turn: tf.Tensor
+    data: tf.Tensor,
+    decoder: tf.Tensor,
+    window: tf.Tensor,
+    bottom: tf.Tensor,
+    orientation: tf.Tensor,
 ) -> tf.Tensor:
-    """Decodes a window (top, left, height, width) of a stored picture and turns it upright."""
+    """Decodes a window (top, left, height, width) of a stored image and turns it upright."""
 
     def jpeg(scale: int) -> tf.Tensor:
         top, left, height, width = tf.unstack(window)
@@ -179,7 +183,7 @@ def _read(
         return tf.cast(BACKGROUND + alpha / 255 * (colour - BACKGROUND) + 0.5, tf.uint8)
 
     def upright() -> tf.Tensor:
-        moves = tf.gather(_TURNS, turn - 1)
+        moves = tf.gather(_UPRIGHT, orientation - 1)
         turned = tf.cond(moves[0], lambda: tf.transpose(pixels, [1, 0, 2]), lambda: pixels)
         return tf.reverse(turned, tf.where(moves[1:])[:, 0])
 
@@ -189,5 +193,5 @@ def _read(
         transparent_png,
         *(functools.partial(jpeg, scale) for scale in _JPEG_SCALES),
     ]
-    pixels = tf.switch_case(decoder, decoders, default=lambda: headers.unwrap_raw(_NO_PICTURE))
-    return tf.ensure_shape(tf.cond(turn == 1, lambda: pixels, upright), [None, None, 3])
+    pixels = tf.switch_case(decoder, decoders, default=lambda: headers.unwrap_raw(_NO_IMAGE))
+    return tf.ensure_shape(tf.cond(orientation == 1, lambda: pixels, upright), [None, None, 3])

@@ -1,4 +1,4 @@
-"""How evaluation fits a picture to a model's input: resize all of it, then keep the centre."""
+"""How evaluation fits an image to a model's input: resize all of it, then keep the centre."""
 
 import dataclasses
 import math
@@ -9,13 +9,13 @@ from kcv_train.config import Config
 
 # Each filter's name in TensorFlow, and how many pixels it reaches to either side.
 _FILTERS = {"bicubic": ("keyscubic", 2), "bilinear": ("triangle", 1)}
-# Keeps the sizes of absurdly thin pictures within int32.
+# Keeps the sizes of absurdly thin images within int32.
 _LONGEST = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalTransform:
-    """The four settings of `config.PREPROCESSING`, and the geometry that they stand for."""
+    """The settings for evaluation's resize and crop, and the geometry that they define."""
 
     size: tuple[int, int]
     mode: str = "crop"
@@ -32,31 +32,31 @@ class EvalTransform:
         )
 
     def keeps(self, size: tuple[int, ...]) -> bool:
-        """Whether a picture of this size is the input as it is."""
-        return size == self.size == self._frame
+        """Whether an image of this size is the input as it is."""
+        return size == self.size == self._bounds
 
     @property
-    def _frame(self) -> tuple[int, ...]:
+    def _bounds(self) -> tuple[int, ...]:
         return tuple(math.floor(side / self.crop) for side in self.size)
 
     def resized(self, sizes: tf.Tensor) -> tf.Tensor:
-        """Maps the sizes of whole pictures, int32 [..., 2], to those that they are resized to.
+        """Maps the sizes of whole images, int32 [..., 2], to those that they are resized to.
 
-        The frame is floor(size / crop). A picture covers it under "crop", with its other side
-        rounded down, is stretched to it under "squash", and fits inside it under "letterbox".
+        The bounds are floor(size / crop). An image covers them under "crop", with its other side
+        rounded down, is stretched to them under "squash", and fits inside under "letterbox".
         """
-        frame = tf.constant(self._frame, tf.int64)
+        bounds = tf.constant(self._bounds, tf.int64)
         sides = tf.cast(sizes, tf.int64)
-        other_frame, other_sides = tf.reverse(frame, [0]), tf.reverse(sides, [-1])
+        other_bounds, other_sides = tf.reverse(bounds, [0]), tf.reverse(sides, [-1])
         if self.mode == "crop":
-            frame = tf.clip_by_value(sides * other_frame // other_sides, frame, _LONGEST)
+            bounds = tf.clip_by_value(sides * other_bounds // other_sides, bounds, _LONGEST)
         elif self.mode == "letterbox":
-            nearest = (2 * sides * other_frame + other_sides) // (2 * other_sides)
-            frame = tf.clip_by_value(nearest, 1, frame)
-        return tf.zeros_like(sizes) + tf.cast(frame, tf.int32)
+            nearest = (2 * sides * other_bounds + other_sides) // (2 * other_sides)
+            bounds = tf.clip_by_value(nearest, 1, bounds)
+        return tf.zeros_like(sizes) + tf.cast(bounds, tf.int32)
 
     def corner(self, resized: tf.Tensor) -> tf.Tensor:
-        """Returns the input's top and left in a resized picture; negative beside black bars.
+        """Returns the input's top and left in a resized image; negative beside black bars.
 
         Half a pixel goes to the even side, as in torchvision's `CenterCrop`.
         """
@@ -64,7 +64,7 @@ class EvalTransform:
         return tf.where(spare < 0, -(-spare // 2), (spare + spare // 2 % 2) // 2)
 
     def apply(self, pixels: tf.Tensor, resized: tf.Tensor | None = None) -> tf.Tensor:
-        """Fits a whole picture, uint8 [H, W, 3], to the input, as uint8.
+        """Fits a whole image, uint8 [H, W, 3], to the input, as uint8.
 
         Args:
             resized: Give it if `pixels` were decoded at a reduced scale.
@@ -76,7 +76,7 @@ class EvalTransform:
         return tf.ensure_shape(image, [*self.size, 3])
 
     def _resample(self, pixels: tf.Tensor, sides: tf.Tensor, resized: tf.Tensor) -> tf.Tensor:
-        """Works out only the pixels that are kept, from only the pixels that they depend on."""
+        """Computes only the pixels that are kept, from only the pixels that they depend on."""
         kernel, radius = _FILTERS[self.interpolation]
         corner = tf.cast(self.corner(resized), tf.float64)
         scales = resized / sides

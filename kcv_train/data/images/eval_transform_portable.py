@@ -1,8 +1,8 @@
 """Evaluation's resize and crop as a Keras model, from operations that every runtime has.
 
-An antialiased resize is linear in the pixels and treats rows and columns apart, so it is two matrix
-products. The matrices are worked out from the input's size and include the crop or the black bars.
-`data.preprocessing` is the definition that this follows.
+An antialiased resize is linear in the pixels and is separable, so it is two matrix
+products. The matrices are computed from the input's size and include the crop or the black bars.
+`eval_transform` is the reference that this follows.
 """
 
 import math
@@ -14,15 +14,15 @@ from keras import KerasTensor, ops
 
 
 def build(metadata: dict[str, Any]) -> keras.Model:
-    """Returns a model from uint8 RGB of any size to the float32 input of the noted model."""
+    """Returns a model from uint8 RGB of any size to the float32 input that `metadata` sets."""
     images = keras.Input((None, None, 3), dtype="uint8", name="images")
     planes = ops.transpose(ops.cast(images, "float32"), (0, 3, 1, 2))
     centres = _centres(planes[:1, :1, :, :1]), _centres(planes[:1, :1, :1, :])
     sides = [ops.max(each, axis=1, keepdims=True) + 0.5 for each in centres]
-    frame = [math.floor(size / metadata["eval_crop"]) for size in metadata["image_size"]]
+    bounds = [math.floor(size / metadata["eval_crop"]) for size in metadata["image_size"]]
     matrices = []
     for axis, size in enumerate(metadata["image_size"]):
-        resized = _resized(metadata["resize_mode"], axis, sides, frame)
+        resized = _resized(metadata["resize_mode"], axis, sides, bounds)
         matrices.append(
             _matrix(centres[axis], sides[axis], resized, size, metadata["eval_interpolation"])
         )
@@ -40,10 +40,10 @@ def _centres(line: KerasTensor) -> KerasTensor:
     return ops.cumsum(ones, axis=1) - 0.5
 
 
-def _resized(mode: str, axis: int, sides: list[KerasTensor], frame: list[int]) -> KerasTensor:
-    """Returns the length that one side of the whole picture is resized to."""
+def _resized(mode: str, axis: int, sides: list[KerasTensor], bounds: list[int]) -> KerasTensor:
+    """Returns the length that one side of the whole image is resized to."""
     side, other = sides[axis], sides[1 - axis]
-    own, across = float(frame[axis]), float(frame[1 - axis])
+    own, across = float(bounds[axis]), float(bounds[1 - axis])
     # The small terms keep a quotient that is whole from being rounded to just below itself.
     if mode == "crop":
         return ops.maximum(ops.floor((side * across + 0.5) / other), own)
@@ -55,7 +55,7 @@ def _resized(mode: str, axis: int, sides: list[KerasTensor], frame: list[int]) -
 def _matrix(
     centres: KerasTensor, side: KerasTensor, resized: KerasTensor, size: int, interpolation: str
 ) -> KerasTensor:
-    """Returns [size, side]: the share of each pixel of a line in each pixel that is kept."""
+    """Returns [size, side]: the weight of each input pixel of a line in each output pixel."""
     kept = _corner(resized - float(size)) + (np.arange(size, dtype="float32")[:, None] + 0.5)
     step = side / resized
     distances = ops.abs(centres - kept * step) / ops.maximum(step, 1.0)

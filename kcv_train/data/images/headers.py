@@ -32,7 +32,7 @@ class Headers(NamedTuple):
     kinds: tf.Tensor  # int32 [N]
     sizes: tf.Tensor  # int32 [N, 2]: height and width as stored.
     orientations: tf.Tensor  # int32 [N]: EXIF's 1 to 8.
-    ends_well: tf.Tensor  # bool [N]: the last bytes are a JPEG's end marker.
+    has_end_marker: tf.Tensor  # bool [N]: whether the last bytes are a JPEG's end marker.
 
 
 def wrap_raw(pixels: tf.Tensor) -> tf.Tensor:
@@ -76,7 +76,7 @@ def read(files: tf.Tensor) -> Headers:
         kinds=tf.where(native, kinds, int(Kind.NONE)),
         sizes=tf.cast(tf.where(native[:, None], sizes, 1), tf.int32),
         orientations=_orientations(files, lengths, exif_at),
-        ends_well=_text(files, lengths, tf.maximum(lengths - 2, 0), 2) == b"\xff\xd9",
+        has_end_marker=_text(files, lengths, tf.maximum(lengths - 2, 0), 2) == b"\xff\xd9",
     )
 
 

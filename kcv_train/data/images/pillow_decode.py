@@ -1,4 +1,4 @@
-"""The picture that a viewer shows for a file, through Pillow, which judges what is damaged."""
+"""Decodes a file as an image viewer would, with Pillow, which also decides what is damaged."""
 
 import contextlib
 import io
@@ -6,7 +6,7 @@ import io
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-#: Most pixels in one image. A 108-megapixel photo fits.
+#: The largest number of pixels in one image. A 108-megapixel photo fits.
 MAX_PIXELS = 160_000_000
 #: What shows through transparent pixels, in each channel.
 BACKGROUND = 255
@@ -25,7 +25,7 @@ _UPRIGHT = {
 
 
 def open_image(data: bytes, at_least: int | None = None) -> Image.Image:
-    """Returns the upright RGB picture in an image file, with transparency shown over white.
+    """Returns the upright RGB image in an image file, with transparency shown over white.
 
     Args:
         at_least: If given, a JPEG may come back at 1/2, 1/4 or 1/8 of its size, which is faster,
@@ -47,7 +47,7 @@ def open_image(data: bytes, at_least: int | None = None) -> Image.Image:
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
-        picture = _to_rgb(image, data)
+        rgb = _to_rgb(image, data)
     except UnidentifiedImageError:
         raise ValueError("not an image in a known format") from None
     except Image.DecompressionBombError:
@@ -55,14 +55,14 @@ def open_image(data: bytes, at_least: int | None = None) -> Image.Image:
     except Exception as error:  # Pillow's parsers raise many types on damaged input.
         raise ValueError(str(error) or type(error).__name__) from None
     if orientation in _UPRIGHT:
-        picture = picture.transpose(_UPRIGHT[orientation])
-    picture.info = {"full_size": (height, width) if 5 <= orientation <= 8 else (width, height)}
-    return picture
+        rgb = rgb.transpose(_UPRIGHT[orientation])
+    rgb.info = {"full_size": (height, width) if 5 <= orientation <= 8 else (width, height)}
+    return rgb
 
 
 def _orientation(image: Image.Image) -> int:
     """Reads the EXIF block alone, as browsers do. Pillow turns a TIFF upright by itself."""
-    with contextlib.suppress(Exception):  # Broken metadata does not damage the picture.
+    with contextlib.suppress(Exception):  # Broken metadata does not damage the image.
         exif = Image.Exif()
         exif.load(image.info["exif"])
         return int(exif[ExifTags.Base.Orientation])
@@ -82,9 +82,9 @@ def _to_rgb(image: Image.Image, data: bytes) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
     image = image.convert("RGBA")
-    picture = Image.new("RGB", image.size, (BACKGROUND,) * 3)
-    picture.paste(image, mask=image)
-    return picture
+    rgb = Image.new("RGB", image.size, (BACKGROUND,) * 3)
+    rgb.paste(image, mask=image)
+    return rgb
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""What is made of a picture: the part that is decoded, and how that becomes an input."""
+"""Which part of an image is decoded, and how it is resized into a model input."""
 
 import abc
 from typing import Any
@@ -15,7 +15,7 @@ from kcv_train.data.tf_helpers import plain
 
 
 class View(abc.ABC):
-    """Tells the decoder which part of each picture it needs, and finishes that part."""
+    """Tells the decoder which part of each image it needs, and finishes that part."""
 
     #: A JPEG is decoded at a reduced scale only while it keeps this many times the target size.
     headroom = 3
@@ -23,49 +23,49 @@ class View(abc.ABC):
     steps: Steps
 
     def draw(self, seed: tf.Tensor, count: int) -> Any:
-        """Returns a structure of tensors with the random choices for `count` pictures."""
+        """Returns a structure of tensors with the random choices for `count` images."""
         return ()
 
     @abc.abstractmethod
-    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def crop_boxes(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """Maps upright sizes, [N, 2], to boxes (top, left, bottom, right) and target sizes."""
 
     @abc.abstractmethod
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
         """Makes the result from one box's uint8 pixels."""
 
-    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
-        """Frames and finishes pictures that need no decoding, uint8 [N, H, W, 3]."""
+    def finish_batch(self, images: tf.Tensor, drawn: Any) -> tf.Tensor:
+        """Crops and finishes images that need no decoding, uint8 [N, H, W, 3]."""
 
         def one(row: tuple[Any, ...]) -> tf.Tensor:
             pixels, box, target, choices = row
             return self.finish(pixels[box[0] : box[2], box[1] : box[3]], target, choices)
 
-        count, height, width, _ = pictures.shape
-        rows = (pictures, *self.frame(tf.tile([[height, width]], [count, 1]), drawn), drawn)
+        count, height, width, _ = images.shape
+        rows = (images, *self.crop_boxes(tf.tile([[height, width]], [count, 1]), drawn), drawn)
         return tf.map_fn(plain(one), rows, fn_output_signature=tf.uint8)
 
 
 class EvaluationView(View):
-    """Fits a whole picture to the input size."""
+    """Fits a whole image to the input size."""
 
     def __init__(self, preprocessing: EvalTransform) -> None:
         self.preprocessing = preprocessing
 
-    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def crop_boxes(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
         return tf.concat([tf.zeros_like(sizes), sizes], 1), self.preprocessing.resized(sizes)
 
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
         return self.preprocessing.apply(pixels, target)
 
-    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
-        if self.preprocessing.keeps(tuple(pictures.shape[1:3])):
-            return pictures
-        return super().finish_batch(pictures, drawn)
+    def finish_batch(self, images: tf.Tensor, drawn: Any) -> tf.Tensor:
+        if self.preprocessing.keeps(tuple(images.shape[1:3])):
+            return images
+        return super().finish_batch(images, drawn)
 
 
 class UncroppedView(EvaluationView):
-    """Frames a picture as evaluation does, then augments it."""
+    """Resizes and crops an image as evaluation does, then augments it."""
 
     def __init__(
         self, preprocessing: EvalTransform, config: Config, augment: Augment | None = None
@@ -79,10 +79,10 @@ class UncroppedView(EvaluationView):
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
         return self.steps.apply_to_image(super().finish(pixels, target, drawn), drawn)
 
-    def finish_batch(self, pictures: tf.Tensor, drawn: Any) -> tf.Tensor:
+    def finish_batch(self, images: tf.Tensor, drawn: Any) -> tf.Tensor:
         if "seed" in drawn:  # The user's function takes one image at a time.
-            return View.finish_batch(self, pictures, drawn)
-        return EvaluationView(self.preprocessing).finish_batch(pictures, ())
+            return View.finish_batch(self, images, drawn)
+        return EvaluationView(self.preprocessing).finish_batch(images, ())
 
 
 class TrainingView(View):
@@ -98,10 +98,10 @@ class TrainingView(View):
 
     @property
     def cover(self) -> tuple[float, float]:
-        """The size of a picture whose smallest crop just has the input's pixels."""
+        """The size of an image whose smallest crop just has the input's pixels."""
         least = draws.smallest_crop(self._config.crop_area, self._config.crop_aspect)
         height, width = self._size[0] / least[0], self._size[1] / least[1]
-        # torchvision's crops go by the picture's area, which is at least its short side squared.
+        # torchvision's crops depend on the image's area, which is at least its short side squared.
         return (max(height, width),) * 2 if self._like_torchvision else (height, width)
 
     def draw(self, seed: tf.Tensor, count: int) -> Any:
@@ -113,7 +113,7 @@ class TrainingView(View):
             crop = draws.crops(Stateless(first), count, *ranges)
         return {"crop": crop, **self.steps.draw(others, count)}
 
-    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def crop_boxes(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
         if self._like_torchvision:
             crops = boxes.crops(drawn["crop"], sizes, self._config.crop_aspect)
             return crops, _targets(crops[:, 2:] - crops[:, :2], self._size, self._mode)
@@ -121,7 +121,7 @@ class TrainingView(View):
         return tf.concat([starts, starts + kept], 1), _targets(kept, self._size, self._mode)
 
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
-        # torchvision antialiases whenever it shrinks. KerasCV never does, which will do at under
+        # torchvision antialiases whenever it shrinks. KerasCV never does, which is fine at under
         # twice the target size, where every JPEG arrives.
         sides = tf.shape(pixels)[:2]
         image = tf.cond(
@@ -135,12 +135,12 @@ class TrainingView(View):
 
 
 class WholeView(View):
-    """Keeps all of a picture, as a raw file, shrunk to just cover `cover` (height, width)."""
+    """Keeps all of an image, as a raw file, shrunk to just cover `cover` (height, width)."""
 
     def __init__(self, cover: tuple[float, float] | None = None) -> None:
         self._cover = cover
 
-    def frame(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    def crop_boxes(self, sizes: tf.Tensor, drawn: Any) -> tuple[tf.Tensor, tf.Tensor]:
         targets = sizes
         if self._cover:
             sides = tf.cast(sizes, tf.float32)
@@ -149,7 +149,7 @@ class WholeView(View):
         return tf.concat([tf.zeros_like(sizes), sizes], 1), targets
 
     def finish(self, pixels: tf.Tensor, target: tf.Tensor, drawn: Any) -> tf.Tensor:
-        return headers.wrap_raw(_resize_finely(pixels, target))
+        return headers.wrap_raw(_resize_bicubic(pixels, target))
 
 
 def _seeds(seed: tf.Tensor) -> list[tf.Tensor]:
@@ -192,7 +192,7 @@ def _resize_antialiased(pixels: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     return pixels
 
 
-def _resize_finely(pixels: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+def _resize_bicubic(pixels: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     def resize() -> tf.Tensor:
         image = tf.image.resize(pixels, target, "bicubic", antialias=True)
         return host.to_uint8(tf.clip_by_value(image, 0.0, 255.0))

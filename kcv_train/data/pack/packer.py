@@ -23,40 +23,40 @@ from kcv_train.utils import fs, log
 from kcv_train.utils.text import plural
 
 _SHARD_BYTES = 128 * 2**20
-_PILES = 32
+_BUCKETS = 32
 _NAMED_DAMAGE = 20
 
 
 class _Shuffler:
     """Shuffles records uniformly on disk, keeping 8 bytes for each in memory.
 
-    Records are dealt at random onto piles, and each pile is read back in a random order. A pile is
-    a nameless file, which frees its space once it is read or the process ends.
+    Each record goes to a random bucket, and each bucket is read back in a random order. A bucket
+    is an unnamed file, which frees its space once it is read or the process ends.
     """
 
     def __init__(self, folder: str | None, rng: np.random.Generator) -> None:
         self._rng = rng
-        self._piles = [tempfile.TemporaryFile(prefix=".", dir=folder) for _ in range(_PILES)]  # noqa: SIM115
-        self._bounds = [array.array("q", [0]) for _ in range(_PILES)]
+        self._buckets = [tempfile.TemporaryFile(prefix=".", dir=folder) for _ in range(_BUCKETS)]  # noqa: SIM115
+        self._bounds = [array.array("q", [0]) for _ in range(_BUCKETS)]
         self.count = self.bytes = 0
 
     def add(self, record: bytes) -> None:
-        index = self._rng.integers(_PILES)
-        self._bounds[index].append(self._bounds[index][-1] + self._piles[index].write(record))
+        index = self._rng.integers(_BUCKETS)
+        self._bounds[index].append(self._bounds[index][-1] + self._buckets[index].write(record))
         self.count += 1
         self.bytes += len(record)
 
     def drain(self) -> Iterator[bytes]:
-        for pile, bounds in zip(self._piles, self._bounds, strict=True):
+        for bucket, bounds in zip(self._buckets, self._bounds, strict=True):
             for place in self._rng.permutation(len(bounds) - 1):
-                pile.seek(bounds[place])
-                yield pile.read(bounds[place + 1] - bounds[place])
-            pile.close()
+                bucket.seek(bounds[place])
+                yield bucket.read(bounds[place + 1] - bounds[place])
+            bucket.close()
 
     def close(self) -> None:
-        for pile in self._piles:
+        for bucket in self._buckets:
             with contextlib.suppress(OSError):  # A full disk refuses the last buffer too.
-                pile.close()
+                bucket.close()
 
 
 def pack(
@@ -96,8 +96,8 @@ def pack(
     try:
         _write_manifest(output, manifest)
         for split in splits.values():
-            share = shards and -(-shards * len(split) // len(largest))
-            _pack_split(split, config, output, manifest, share)
+            count = shards and -(-shards * len(split) // len(largest))
+            _pack_split(split, config, output, manifest, count)
         manifest["complete"] = True
         _write_manifest(output, manifest)
     except OSError as error:
@@ -151,7 +151,7 @@ def _pack_split(
             "shards": sizes,
             "skipped": skipped,
         }
-        _write_manifest(output, manifest)  # First, so that a later pack knows these files for ours.
+        _write_manifest(output, manifest)  # First, so that a later pack recognises these files.
         with log.ProgressBar(f"Writing {stem}", shuffler.count, shuffler.drain()) as bar:
             shuffled = iter(bar)
             for name, size in sizes.items():
@@ -170,7 +170,7 @@ def _convert(
         return tfrecord_writer.example(image, size, example.classes, split.class_names, filename)
 
     skipped: list[dict[str, str]] = []
-    for example, result in parallel.sweep(split, record, "Reading"):
+    for example, result in parallel.map_examples(split, record, "Reading"):
         if not isinstance(result, ValueError):
             shuffler.add(result)
             continue

@@ -12,7 +12,7 @@ def shard_name(split: str, index: int, count: int) -> str:
 
 
 def shard_sizes(records: int, shards: int) -> list[int]:
-    """Shares records among shards, so that their counts differ by one at most."""
+    """Divides records between shards, so that their counts differ by one at most."""
     return [records // shards + (index < records % shards) for index in range(shards)]
 
 

@@ -12,7 +12,7 @@ _JPEG_QUALITY = 95
 _JPEG_MAX_SIDE = 65_500
 
 
-def _is_fit_to_keep(data: bytes, max_side: int | None) -> bool:
+def _can_keep_bytes(data: bytes, max_side: int | None) -> bool:
     """Tells from the header whether a file is small enough and looks the same in any decoder."""
     with contextlib.suppress(Exception):  # Whatever is wrong, decoding it will say.
         header = Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
@@ -33,16 +33,16 @@ def _is_lossy(data: bytes) -> bool:
     return data.startswith(b"\xff\xd8") or lossy_webp or data[4:11] == b"ftypavi"
 
 
-def _shrink(picture: Image.Image, max_side: int | None) -> Image.Image:
-    width, height = picture.info.get("full_size", picture.size)
+def _shrink(image: Image.Image, max_side: int | None) -> Image.Image:
+    width, height = image.info.get("full_size", image.size)
     if max_side is None or max(width, height) <= max_side:
-        return picture
+        return image
     scale = max_side / max(width, height)
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    return picture.resize(size, Image.Resampling.LANCZOS)
+    return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def transcode(image: bytes | np.ndarray, max_side: int | None) -> tuple[bytes, tuple[int, int]]:
+def transcode(stored: bytes | np.ndarray, max_side: int | None) -> tuple[bytes, tuple[int, int]]:
     """Returns a file with no side above `max_side`, and its width and height.
 
     An ordinary JPEG or PNG that is small enough keeps its bytes. Otherwise a lossy format becomes a
@@ -51,17 +51,17 @@ def transcode(image: bytes | np.ndarray, max_side: int | None) -> tuple[bytes, t
     Raises:
         ValueError: The image is damaged.
     """
-    if isinstance(image, np.ndarray):
-        picture, lossy = Image.fromarray(image), False
-    elif _is_fit_to_keep(image, max_side):
-        return image, open_image(image, at_least=1).info["full_size"]
+    if isinstance(stored, np.ndarray):
+        image, lossy = Image.fromarray(stored), False
+    elif _can_keep_bytes(stored, max_side):
+        return stored, open_image(stored, at_least=1).info["full_size"]
     else:
-        picture, lossy = open_image(image, max_side and 2 * max_side), _is_lossy(image)
-    picture, file = _shrink(picture, max_side), io.BytesIO()
-    if lossy and max(picture.size) <= _JPEG_MAX_SIDE:
-        picture.save(file, "JPEG", quality=_JPEG_QUALITY, subsampling="4:4:4")
+        image, lossy = open_image(stored, max_side and 2 * max_side), _is_lossy(stored)
+    image, file = _shrink(image, max_side), io.BytesIO()
+    if lossy and max(image.size) <= _JPEG_MAX_SIDE:
+        image.save(file, "JPEG", quality=_JPEG_QUALITY, subsampling="4:4:4")
     else:
-        red, green, blue = picture.split()
+        red, green, blue = image.split()
         is_grey = red.tobytes() == green.tobytes() == blue.tobytes()
-        (red if is_grey else picture).save(file, "PNG", compress_level=3)
-    return file.getvalue(), picture.size
+        (red if is_grey else image).save(file, "PNG", compress_level=3)
+    return file.getvalue(), image.size

@@ -67,9 +67,9 @@ class Pipeline:
 
     def _configure(self, config: Config) -> None:
         self._config, self._preprocessing = config, EvalTransform.of(config)
-        # Cached pictures are framed already.
+        # Cached images are already resized and cropped.
         cached = config.cache != "none"
-        self._fitted = EvaluationView(
+        self._eval_view = EvaluationView(
             EvalTransform(config.image_size) if cached else self._preprocessing
         )
 
@@ -103,13 +103,13 @@ class Pipeline:
         batches = self._order(view, size, shuffled=True).endless(start_step)
         numbered = _Dataset.zip(_Dataset.range(start_step, 2**62), batches)
         finished = self._finish(numbered, view, self._config.class_weights, deferred)
-        return self._tuned(finished.map(plain(lambda batch, _: batch)).repeat())
+        return self._with_options(finished.map(plain(lambda batch, _: batch)).repeat())
 
     def evaluation(self) -> _Dataset:
         """Returns one pass in storage order. Padding and damaged images have weight 0."""
-        order = self._order(self._fitted, len(self._split), shuffled=False)
-        finished = self._finish(order.once(_Dataset.range(1)).enumerate(), self._fitted)
-        return self._tuned(self._declare_steps(finished.map(plain(lambda batch, _: batch))))
+        order = self._order(self._eval_view, len(self._split), shuffled=False)
+        finished = self._finish(order.once(_Dataset.range(1)).enumerate(), self._eval_view)
+        return self._with_options(self._declare_steps(finished.map(plain(lambda batch, _: batch))))
 
     def passes(self, shuffled: bool, augment: Augment | bool) -> _Dataset:
         """Returns one pass of (float32 images, labels), drawn anew each time it is iterated.
@@ -117,13 +117,15 @@ class Pipeline:
         Padding and damaged images are left out, so a batch may be short.
         """
         own = None if isinstance(augment, bool) else augment
-        view = self._fitted if augment is False else self._training_view(own)
+        view = self._eval_view if augment is False else self._training_view(own)
         order = self._order(view, len(self._split), shuffled)
-        begun = itertools.count()
+        epochs_started = itertools.count()
 
         @plain
         def one_pass(_: tf.Tensor) -> _Dataset:
-            epoch = tf.reshape(tf.numpy_function(lambda: np.int64(next(begun)), [], tf.int64), [])
+            epoch = tf.reshape(
+                tf.numpy_function(lambda: np.int64(next(epochs_started)), [], tf.int64), []
+            )
             return order.once(_Dataset.from_tensors(epoch)).enumerate(epoch * order.steps)
 
         @plain
@@ -135,14 +137,16 @@ class Pipeline:
         batches = self._finish(_Dataset.range(1).flat_map(one_pass), view).map(keep)
         batches = batches.filter(plain(lambda images, _: tf.shape(images)[0] > 0))
         # If a whole batch was damaged, the next pass makes up the declared number of batches.
-        return self._tuned(self._declare_steps(batches.repeat().take(order.steps)), extensible=True)
+        return self._with_options(
+            self._declare_steps(batches.repeat().take(order.steps)), extensible=True
+        )
 
     def _training_view(self, augment: Augment | None) -> View:
         if self._config.crop_style == "none":
-            return UncroppedView(self._fitted.preprocessing, self._config, augment)
+            return UncroppedView(self._eval_view.preprocessing, self._config, augment)
         return TrainingView(self._config, augment)
 
-    def _tuned(self, batches: _Dataset, extensible: bool = False) -> _Dataset:
+    def _with_options(self, batches: _Dataset, extensible: bool = False) -> _Dataset:
         options = tf.data.Options()
         # tf.data's rewrites slow the start of each iterator, and only help a user's own stages.
         if not extensible:
@@ -150,7 +154,7 @@ class Pipeline:
             # No stage is left to tune, and closing an iterator can wait long for the tuner to wake.
             options.autotune.enabled = False
         options.deterministic = True
-        # Hosts already take their own shares.
+        # Hosts already read their own examples.
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
         if self._config.data_threads:
             options.threading.private_threadpool_size = self._config.data_threads
@@ -167,9 +171,14 @@ class Pipeline:
         split = self._split
         if self._config.cache != "none":
             full = self._full_size
-            split = full._cached_whole if isinstance(view, TrainingView) else full._cached_fitted
-        share = (self._host, self._hosts)
-        return Order(split, self._config, self._batch_size, size, shuffled, *share, raw=True)
+            split = (
+                full._cached_whole
+                if isinstance(view, TrainingView)
+                else full._cached_for_evaluation
+            )
+        return Order(
+            split, self._config, self._batch_size, size, shuffled, self._host, self._hosts, raw=True
+        )
 
     def _finish(
         self, numbered: _Dataset, view: View, weighted: bool = False, deferred: bool = False
@@ -188,9 +197,9 @@ class Pipeline:
                 table = weighting.example_weights(self._split).astype(np.float32)
                 weights = tf.gather(table, positions(self._split, records))
             drawn = take_rows(view.draw(seeds[0], self._batch_size), mine)
-            drawn, *later = (
-                sequence.divided(drawn, deferred) if view is not self._fitted else (drawn,)
-            )
+            later: list[sequence.Drawn] = []
+            if view is not self._eval_view:
+                drawn, *later = sequence.split_by_stage(drawn, deferred)
             return records, files, drawn, (labels, weights, seeds[1 + self._host], *later)
 
         @plain
@@ -217,7 +226,7 @@ class Pipeline:
             return (draws.Deferred(images, later) if later else images, labels, weights), good
 
         decoded = self._decode(numbered.map(draw), view)
-        if view is self._fitted:
+        if view is self._eval_view:
             return decoded.map(mask)
         # This is up to a third of the work, and each call holds a batch.
         return decoded.map(
@@ -229,12 +238,12 @@ class Pipeline:
 
     @functools.cached_property
     def _cached_whole(self) -> Split:
-        """The pictures at the size where the smallest crop still has the input's pixels."""
+        """The images at the size where the smallest crop still has the input's pixels."""
         cover = TrainingView(self._config).cover
         return self._cached(WholeView(cover), f"whole {cover}")
 
     @functools.cached_property
-    def _cached_fitted(self) -> Split:
+    def _cached_for_evaluation(self) -> Split:
         return self._cached(EvaluationView(self._preprocessing), repr(self._preprocessing))
 
     def _cached(self, view: View, variant: str) -> Split:
@@ -244,16 +253,16 @@ class Pipeline:
                 images = tf.map_fn(headers.wrap_raw, images, fn_output_signature=tf.string)
             return tf.where(good, images, "")
 
-        def pictures() -> Iterator[bytes]:
+        def raw_files() -> Iterator[bytes]:
             count = len(self._split)
             batches = Order(self._split, self._config, 32, count, False).once(_Dataset.range(1))
             batches = batches.map(plain(lambda records, files, _: (records, files, (), ())))
             files = self._decode(batches, view).map(as_files)
-            for batch in self._tuned(files.unbatch().take(count).batch(32)):
+            for batch in self._with_options(files.unbatch().take(count).batch(32)):
                 self.damage.check()
                 yield from batch.numpy()
 
-        return cache.cached(self._split, self._config.cache, variant, pictures)
+        return cache.cached(self._split, self._config.cache, variant, raw_files)
 
 
 def _replace_bad_rows(batch: tuple[tf.Tensor, ...], good: tf.Tensor) -> tuple[tf.Tensor, ...]:

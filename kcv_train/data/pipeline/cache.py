@@ -1,4 +1,4 @@
-"""Keeps a split's pictures decoded and no larger than needed, in memory or on disk."""
+"""Keeps a split's images decoded and no larger than needed, in memory or on disk."""
 
 import dataclasses
 import hashlib
@@ -16,15 +16,15 @@ from kcv_train.errors import RunError, UsageError
 from kcv_train.utils import fs, log
 
 _FORMAT = 1
-# The share of the free memory or disk that a cache may take.
-_SHARE = 0.8
+# The fraction of the free memory or disk that a cache may take.
+_MAX_FRACTION = 0.8
 
 #: Returns a raw file for each example of a split, in order; b"" if damaged.
-Pictures = Callable[[], Iterable[bytes]]
+RawFiles = Callable[[], Iterable[bytes]]
 
 
 class _CachedStore(IndexedStore):
-    """Stands in for a split's store, under the same record numbers and names."""
+    """Replaces a split's store, under the same record numbers and names."""
 
     def __init__(self, split: Split, fetch: Callable[[np.ndarray], list[bytes]]) -> None:
         self._split, self._fetch = split, fetch
@@ -48,11 +48,11 @@ class _CachedStore(IndexedStore):
         return records.batch(32).map(read_some, 2, deterministic=True).unbatch()
 
 
-def cached(split: Split, where: str, variant: str, pictures: Pictures) -> Split:
-    """Returns the split with its pictures cached in "ram" or on "disk".
+def cached(split: Split, where: str, variant: str, raw_files: RawFiles) -> Split:
+    """Returns the split with its images cached in "ram" or on "disk".
 
     Args:
-        variant: Names everything but the split itself on which the pictures depend.
+        variant: Names everything but the split itself on which the images depend.
     """
     if isinstance(split.store, StreamStore):
         raise UsageError(
@@ -60,10 +60,10 @@ def cached(split: Split, where: str, variant: str, pictures: Pictures) -> Split:
             "dataset's own .cache(), or store the data with `kcv-train pack`."
         )
     if where == "disk":
-        fetch = _on_disk(split, variant, pictures)
+        fetch = _on_disk(split, variant, raw_files)
     else:
-        room = psutil.virtual_memory().available
-        files = list(_within(room, "memory", "Use --cache disk", split, pictures))
+        free = psutil.virtual_memory().available
+        files = list(_checking_space(free, "memory", "Use --cache disk", split, raw_files))
 
         def fetch(positions: np.ndarray) -> list[bytes]:
             return [files[position] for position in positions]
@@ -71,23 +71,25 @@ def cached(split: Split, where: str, variant: str, pictures: Pictures) -> Split:
     return dataclasses.replace(split, store=_CachedStore(split, fetch))
 
 
-def _within(room: int, place: str, fix: str, split: Split, pictures: Pictures) -> Iterator[bytes]:
+def _checking_space(
+    free: int, place: str, fix: str, split: Split, raw_files: RawFiles
+) -> Iterator[bytes]:
     """Yields the files, and stops as soon as their mean size shows that they will not fit."""
     total, used = len(split), 0
     sample = min(total, 64)
-    for done, data in enumerate(log.ProgressBar("Caching", total, pictures()), 1):
+    for done, data in enumerate(log.ProgressBar("Caching", total, raw_files()), 1):
         used += len(data)
         need = used / done * total
-        if done >= sample and need > _SHARE * room:
+        if done >= sample and need > _MAX_FRACTION * free:
             raise UsageError(
                 f"Caching the {split.name} split needs about {_amount(need)} of {place}, which is "
-                f"over {_SHARE:.0%} of the {_amount(room)} free. {fix}, a smaller --image_size, "
-                "or --cache none."
+                f"over {_MAX_FRACTION:.0%} of the {_amount(free)} free. {fix}, a smaller "
+                "--image_size, or --cache none."
             )
         if done == sample:
             log.info(
                 f"Caching the {total:,} {split.name} images needs about {_amount(need)} of "
-                f"{place}; {_amount(room)} is free."
+                f"{place}; {_amount(free)} is free."
             )
         yield data
 
@@ -98,15 +100,17 @@ def _amount(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def _on_disk(split: Split, variant: str, pictures: Pictures) -> Callable[[np.ndarray], list[bytes]]:
-    """Opens or writes a file that holds the pictures, then the offset of each and of their end."""
+def _on_disk(
+    split: Split, variant: str, raw_files: RawFiles
+) -> Callable[[np.ndarray], list[bytes]]:
+    """Opens or writes a file that holds the images, then the offset of each and of their end."""
     key = hashlib.sha256(f"{_FORMAT} {variant} {split.store.revision()}".encode())
     key.update(split.records.tobytes())
     path = fs.cache_dir() / "images" / f"{key.hexdigest()[:32]}.bin"
     offsets = _read_offsets(path, len(split))
     if offsets is None:
         try:
-            offsets = _write(path, split, pictures)
+            offsets = _write(path, split, raw_files)
         except OSError as error:
             raise RunError(
                 f"Cannot write the cache in {path.parent}: {error.strerror}. "
@@ -135,12 +139,14 @@ def _read_offsets(path: pathlib.Path, count: int) -> np.ndarray | None:
     return offsets if offsets[0] == 0 and offsets[-1] == table_at else None
 
 
-def _write(path: pathlib.Path, split: Split, pictures: Pictures) -> np.ndarray:
+def _write(path: pathlib.Path, split: Split, raw_files: RawFiles) -> np.ndarray:
     path.parent.mkdir(parents=True, exist_ok=True)
     fs.remove_partial_files(str(path.parent))
-    room, place = shutil.disk_usage(path.parent).free, f"disk in {path.parent}"
+    free, place = shutil.disk_usage(path.parent).free, f"disk in {path.parent}"
     with fs.replacing(str(path)) as partial, open(partial, "wb") as file:
-        files = _within(room, place, "Set KCV_TRAIN_CACHE to a larger disk", split, pictures)
+        files = _checking_space(
+            free, place, "Set KCV_TRAIN_CACHE to a larger disk", split, raw_files
+        )
         offsets = np.cumsum([0, *map(file.write, files)]).astype("<i8")
         file.write(offsets.tobytes())
     return offsets

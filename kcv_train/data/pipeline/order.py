@@ -19,7 +19,7 @@ _Dataset: TypeAlias = tf.data.Dataset
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """One host's share of passes over a split.
+    """One host's part of passes over a split.
 
     Attributes:
         batch_size: Examples per step over all hosts.
@@ -101,11 +101,11 @@ class Order:
         return rng.permutation(records)[: self.size], rng
 
     def _indexed_pass(self, epoch: tf.Tensor) -> _Dataset:
-        def share(epoch: int) -> np.ndarray:
+        def for_this_host(epoch: int) -> np.ndarray:
             records, _ = self._choose(epoch)
             return records[np.arange(len(records)) // self.rows % self.hosts == self.host]
 
-        records = tf.numpy_function(share, [epoch], tf.int64, stateful=False)
+        records = tf.numpy_function(for_this_host, [epoch], tf.int64, stateful=False)
         return _Dataset.from_tensor_slices(tf.reshape(records, [-1]))
 
     def _sharded_pass(self, epoch: tf.Tensor) -> _Dataset:
@@ -113,8 +113,8 @@ class Order:
         assert isinstance(store, ShardedStore)
         ends = np.cumsum(store.shard_sizes)
 
-        def share(epoch: int) -> tuple[np.ndarray, np.ndarray]:
-            """Lines the records up by shard and cuts the line into a piece for each host."""
+        def for_this_host(epoch: int) -> tuple[np.ndarray, np.ndarray]:
+            """Sorts the records by shard and gives each host a contiguous slice."""
             records, rng = self._choose(epoch)
             ranks = rng.permutation(len(ends)) if self.shuffled else np.arange(len(ends))
             shards = np.searchsorted(ends, records, side="right")
@@ -124,7 +124,7 @@ class Order:
             times = np.bincount(records[mine], minlength=ends[-1])
             return needed[np.argsort(ranks[needed])].astype(np.int64), times.astype(np.int64)
 
-        shards, times = tf.numpy_function(share, [epoch], [tf.int64] * 2, stateful=False)
+        shards, times = tf.numpy_function(for_this_host, [epoch], [tf.int64] * 2, stateful=False)
         shards, times = tf.reshape(shards, [-1]), tf.reshape(times, [-1])
         width = min(store.max_open_shards, len(ends)) if self.shuffled else 1
 

@@ -20,7 +20,7 @@ _MODULES = {"onnx": ("onnx", "onnxruntime", "tf2onnx"), "litert": ("ai_edge_lite
 
 
 def choose(format: str | None, output: str, precision: str) -> tuple[str, str]:
-    """Returns the checked format and precision; the output's ending may stand for the format."""
+    """Returns the checked format and precision; the output's extension may imply the format."""
     implied = next((name for name, end in SUFFIXES.items() if end and output.endswith(end)), None)
     if not (format or implied):
         raise UsageError(f"Say which format with --format: one of {', '.join(SUFFIXES)}.")

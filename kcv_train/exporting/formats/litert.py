@@ -14,17 +14,19 @@ from kcv_train.exporting.formats import catalog, litert_chain
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    """The stages are converted apart: quantising the resize's pixel positions would ruin them."""
+    """Converts each stage separately: quantising the resize's pixel positions ruins them."""
     network = _converter(stages.network)
     if job.precision != "float32":
         network.optimizations = [tf.lite.Optimize.DEFAULT]
     if job.precision == "float16":
         network.target_spec.supported_types = [tf.float16]
     if job.precision == "int8":
-        frame = tf.function(stages.preprocessing, input_signature=[serving.IMAGES], autograph=False)
+        preprocess = tf.function(
+            stages.preprocessing, input_signature=[serving.IMAGES], autograph=False
+        )
 
         def inputs() -> Iterator[list[np.ndarray]]:
-            return ([frame(conversion.pixels_of(path)).numpy()] for path in job.calibration)
+            return ([preprocess(conversion.pixels_of(path)).numpy()] for path in job.calibration)
 
         network.representative_dataset = inputs
     converters = (_converter(stages.preprocessing), network, _converter(stages.head))

@@ -58,7 +58,7 @@ def _name_axes(value: onnx.ValueInfoProto, *names: str) -> None:
 
 def runner(path: str) -> conversion.Runner:
     options = onnxruntime.SessionOptions()
-    # Idle threads would otherwise spin on every core while the next picture is decoded.
+    # Idle threads would otherwise spin on every core while the next image is decoded.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda images: session.run(["probabilities"], {"images": images})[0]

@@ -32,11 +32,13 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
     names = list(job.metadata["class_names"])
-    frame = tf.function(stages.preprocessing, input_signature=[serving.IMAGES], autograph=False)
+    preprocess = tf.function(
+        stages.preprocessing, input_signature=[serving.IMAGES], autograph=False
+    )
 
     @tf.function(autograph=False)
-    def classify(framed: tf.Tensor) -> dict[str, tf.Tensor]:
-        probabilities = stages.head(stages.network(framed, training=False))
+    def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        probabilities = stages.head(stages.network(inputs, training=False))
         return {
             "probabilities": probabilities,
             "label": tf.gather(names, tf.argmax(probabilities, 1)),
@@ -44,16 +46,16 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
 
     @tf.function(input_signature=[serving.IMAGES], autograph=False)
     def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return classify(tf.ensure_shape(frame(images), stages.network.input_shape))
+        return classify(tf.ensure_shape(preprocess(images), stages.network.input_shape))
 
     @tf.function(input_signature=[_FILES], autograph=False)
     def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-        framed = tf.map_fn(
-            lambda data: frame(decode_portable.decode(data)[None])[0],
+        inputs = tf.map_fn(
+            lambda data: preprocess(decode_portable.decode(data)[None])[0],
             image_bytes,
             fn_output_signature=tf.TensorSpec(stages.network.input_shape[1:]),
         )
-        return classify(framed)
+        return classify(inputs)
 
     root = tf.Module()
     root.weights = [variable.value for variable in stages.network.variables]

@@ -133,7 +133,7 @@ def test_training_letterbox_and_flip(flip):
 
 def test_the_training_crop_matches_keras_cv(keras_cv):
     picture, view = smooth(200, 300), TrainingView(UNCHANGED.replace(image_size=(100, 120)))
-    boxes, targets = view.frame(
+    boxes, targets = view.crop_boxes(
         tf.constant([[200, 300]]), {"crop": tf.constant([[0.1, 0.3, 0.8, 0.6]])}
     )
     top, left, bottom, right = boxes[0]

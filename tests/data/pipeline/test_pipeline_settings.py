@@ -101,5 +101,5 @@ def test_torchvisions_crop_is_resized_as_pillow_does():
 def test_the_smallest_crop_of_a_cached_picture_just_has_the_inputs_pixels(style):
     view = TrainingView(PLAIN.replace(image_size=(60, 100), crop_style=style, crop_area=(0.2, 1)))
     sizes = tf.constant([np.int32(np.ceil(view.cover))] * 20_000)
-    boxes = view.frame(sizes, view.draw(tf.constant([1, 2]), 20_000))[0].numpy()
+    boxes = view.crop_boxes(sizes, view.draw(tf.constant([1, 2]), 20_000))[0].numpy()
     assert 1 <= ((boxes[:, 2:] - boxes[:, :2]) / (60, 100)).min() < 1.05
