@@ -14,8 +14,8 @@ _OWN = "; the model's own if not given."
 SHARED_FLAGS = {
     "batch_size": Flag("Images that go through the model at once.", options.BATCH_SIZE),
     "image_size": Flag(f"Input size in pixels, SIDE or HEIGHTxWIDTH{_OWN}"),
-    "resize_mode": Flag(f"How a picture is fitted to that size: crop, squash or letterbox{_OWN}"),
-    "eval_crop": Flag(f"Share of each side that the centre crop keeps{_OWN}"),
+    "resize_mode": Flag(f"How an image is fitted to that size: crop, squash or letterbox{_OWN}"),
+    "eval_crop": Flag(f"Fraction of each side that the centre crop keeps{_OWN}"),
     "eval_interpolation": Flag(f"The resize: bicubic or bilinear{_OWN}"),
     "class_names": Flag("Names for the model's classes, in order, if it has none."),
     "backend": of_setting("backend", Config()),

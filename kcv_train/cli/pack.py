@@ -38,7 +38,7 @@ COMMAND = Command(
     "Write any dataset as shuffled TFRecord shards.",
     {
         "output": Flag("Folder for the shards. Required."),
-        "max_side": Flag("Shrink pictures so that their longer side is at most this."),
+        "max_side": Flag("Shrink images so that their longer side is at most this."),
         "shards": Flag("Shards of the largest split; chosen from its size if not given."),
         "seed": Flag("Seed of the records' order.", Config().seed),
         **of_settings(_SETTINGS),

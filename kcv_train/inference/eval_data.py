@@ -26,13 +26,13 @@ class Selection:
 
     Attributes:
         about: Which they are, as in "the test split of photos/".
-        role: "train" or "validation" if they are exactly that split of the model's run.
+        name_in_run: "train" or "validation" if they are exactly that split of the model's run.
     """
 
     split: Split
     part: Part
     about: str
-    role: str | None
+    name_in_run: str | None
 
 
 def select(
@@ -68,8 +68,8 @@ def _of_run(classifier: Classifier, name: str, reading: dict[str, Any]) -> Selec
         parts = opening.stored_parts(config)
     except UsageError as error:
         raise UsageError(f"The run's data cannot be opened, so give --data. {error}") from None
-    roles = ("train", "validation", "test", name)
-    found = classes.label({key: part for key, part in parts.items() if key in roles}, config)
+    wanted = ("train", "validation", "test", name)
+    found = classes.label({key: part for key, part in parts.items() if key in wanted}, config)
     homes = {key: key for key in found}  # The stored split in which each one lies.
     divided = found.keys() & {"train", "validation", "test"} == {"train"}
     if divided:
@@ -82,7 +82,7 @@ def _of_run(classifier: Classifier, name: str, reading: dict[str, Any]) -> Selec
         raise _no_split(config.data, name, [*dict.fromkeys([*found, *parts])])
     split, part = found[name], parts[homes[name]]
     unchanged = (
-        "validation" in found and run_data.role_of(classifier, found["validation"]) is not None
+        "validation" in found and run_data.name_in_run(classifier, found["validation"]) is not None
     )
     if not unchanged:
         log.warn("The run's validation images or their labels have changed since it was trained.")
@@ -96,7 +96,7 @@ def _of_run(classifier: Classifier, name: str, reading: dict[str, Any]) -> Selec
     about = _about(split.name, config.data, divided and homes[name] == "train")
     if name == "validation" and config.validation_data is not None:
         about = f"the run's validation data, {config.validation_data}"
-    return Selection(split, part, about, run_data.role_of(classifier, split))
+    return Selection(split, part, about, run_data.name_in_run(classifier, split))
 
 
 def _of_other(
@@ -121,7 +121,7 @@ def _of_other(
     if alone and (name == "all" or chosen == ("train" if on_disk else "validation")):
         split = dataclasses.replace(split, name="all")
     return Selection(
-        split, part, _about(split.name, source, False), run_data.role_of(classifier, split)
+        split, part, _about(split.name, source, False), run_data.name_in_run(classifier, split)
     )
 
 
@@ -133,7 +133,7 @@ def _as_the_run_divided(classifier: Classifier, whole: Split, part: Part) -> dic
     if len(whole) != known["train"]["examples"] + known["validation"]["examples"]:
         return {}
     pieces = run_data.divided(whole, part, settings["validation_fraction"])
-    return pieces if run_data.role_of(classifier, pieces["validation"]) else {}
+    return pieces if run_data.name_in_run(classifier, pieces["validation"]) else {}
 
 
 def _no_split(source: str, name: str, there: list[str]) -> UsageError:
@@ -146,8 +146,8 @@ def _no_split(source: str, name: str, there: list[str]) -> UsageError:
 def seen(classifier: Classifier, selection: Selection) -> dict[str, int] | None:
     """Counts the images that the run had in "train" and in "validation", if that can be known."""
     split, keys = selection.split, selection.part.keys
-    if selection.role:
-        return {"train": 0, "validation": 0, selection.role: len(split)}
+    if selection.name_in_run:
+        return {"train": 0, "validation": 0, selection.name_in_run: len(split)}
     known = classifier.trained_on
     if not known or keys is None or known["train"]["examples"] > MOST_COMPARED:
         return None
@@ -156,11 +156,11 @@ def seen(classifier: Classifier, selection: Selection) -> dict[str, int] | None:
         if not all(map(run_data.is_local, filter(None, (config.data, config.validation_data)))):
             return None
         with log.muted():  # Training has said all this.
-            run = {role: _of_run(classifier, role, {}) for role in known}
+            run = {name: _of_run(classifier, name, {}) for name in known}
     except UsageError:
         return None
-    if not all(each.role for each in run.values()):
+    if not all(each.name_in_run for each in run.values()):
         return None
     mine = keys()[split.records]
-    theirs = {role: each.part.keys()[each.split.records] for role, each in run.items()}  # type: ignore[misc]
-    return {role: int(np.isin(mine[mine > 0], each).sum()) for role, each in theirs.items()}
+    theirs = {name: each.part.keys()[each.split.records] for name, each in run.items()}  # type: ignore[misc]
+    return {name: int(np.isin(mine[mine > 0], each).sum()) for name, each in theirs.items()}

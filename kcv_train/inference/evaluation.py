@@ -71,7 +71,7 @@ def evaluate(
     scores["cross_entropy"] = scores["loss"]
     scores["calibrated_cross_entropy"] = scores.pop("calibrated_loss")
     scores["loss"], definition = _training_loss(loaded, predictions)
-    as_logged = images.role == "validation" and not flip and not chosen.preprocessing
+    as_logged = images.name_in_run == "validation" and not flip and not chosen.preprocessing
     if as_logged:
         _compare_with_log(loaded, scores)
     fitted_here = None if seen is None else seen["validation"] > 0

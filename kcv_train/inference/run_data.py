@@ -59,10 +59,10 @@ def is_own(classifier: Classifier, data: Any) -> bool:
     return os.path.realpath(data) == os.path.realpath(own)
 
 
-def role_of(classifier: Classifier, split: Split) -> str | None:
+def name_in_run(classifier: Classifier, split: Split) -> str | None:
     """Returns "train" or "validation" if this is exactly that split of the run."""
     known = classifier.trained_on
-    alike = [role for role, each in known.items() if each["examples"] == len(split)]
+    alike = [name for name, each in known.items() if each["examples"] == len(split)]
     # A stream's identity is only its size.
     return next(
         (r for r in alike if split.labels is not None and known[r] == identity(split)), None

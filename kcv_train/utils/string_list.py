@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 
-class Texts:
+class StringList:
     """Strings kept end to end as UTF-8."""
 
     def __init__(self, texts: Iterable[str] = ()) -> None:

@@ -18,7 +18,7 @@ from kcv_train.data.stores.file_store import FileStore
 from kcv_train.data.tables import table_files
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs, log
-from kcv_train.utils.string_list import Texts
+from kcv_train.utils.string_list import StringList
 
 SUFFIXES = ("csv", "tsv", "jsonl", "ndjson")
 _FILE_COLUMNS = (
@@ -116,7 +116,7 @@ def _pieces(texts: set[str], plural: bool) -> dict[str, list[str]]:
     return lists | {text: text.split(separator) if separator else [text] for text in texts}
 
 
-def _label_lists(cells: Texts, plural: bool) -> list[tuple[str, ...]]:
+def _label_lists(cells: StringList, plural: bool) -> list[tuple[str, ...]]:
     def clean(labels: Iterable[str]) -> list[str]:
         names = (unicodedata.normalize("NFC", " ".join(label.split())) for label in labels)
         return [name for name in names if not _NO_LABEL.fullmatch(name)]
@@ -177,7 +177,7 @@ def _labels(rows: list[tuple[str, ...]], multi_label: bool, path: str) -> Labels
     return Labels.named((code[name] for row in rows for name in row), names, counts)
 
 
-def _locate(files: Texts, rows: Sequence[int], path: str, split: str) -> FileStore:
+def _locate(files: StringList, rows: Sequence[int], path: str, split: str) -> FileStore:
     """Finds the images: beside the list or in a usual subfolder, with any missing extension."""
     folder = os.path.dirname(path) or "."
     usual = ("images", os.path.basename(path).rpartition(".")[0].lower(), split, f"{split}_images")
@@ -243,19 +243,19 @@ def _image_rows(path: str) -> tuple[table_files.Table, str]:
     _leave_out([n for n, ok in zip(table.lines, real, strict=True) if not ok], path, "no image")
     columns = table.columns
     for name in columns:
-        columns[name] = Texts(itertools.compress(columns[name], real))
+        columns[name] = StringList(itertools.compress(columns[name], real))
     return table_files.Table(
         columns, array.array("I", itertools.compress(table.lines, real))
     ), heading
 
 
-def _repeats(files: Texts) -> int:
+def _repeats(files: StringList) -> int:
     hashes = np.fromiter(map(hash, files), np.int64, len(files))
     hashes.sort()
     return int(np.count_nonzero(hashes[1:] == hashes[:-1]))
 
 
-def _grouped(path: str, split: str) -> tuple[Texts, dict[str, tuple[Sequence[int], Labels]]]:
+def _grouped(path: str, split: str) -> tuple[StringList, dict[str, tuple[Sequence[int], Labels]]]:
     """Returns the column of files, and the rows and labels of each split."""
     table, heading = _image_rows(path)
     files, labels = table.columns[heading], _row_labels(table, heading, path)

@@ -15,7 +15,7 @@ from kcv_train.data.splits.types import Split, Splits
 from kcv_train.errors import UsageError
 from kcv_train.utils import log
 
-_ROLES = ("train", "validation", "test")
+_USED_SPLITS = ("train", "validation", "test")
 
 
 def find_splits(config: Config) -> dict[str, Split]:
@@ -28,7 +28,7 @@ def open_splits(config: Config) -> Splits:
     parts = stored_parts(config)
     if "train" not in parts:
         raise _no_such_split(config, "train", parts)
-    used = {name: part for name, part in parts.items() if name in _ROLES}
+    used = {name: part for name, part in parts.items() if name in _USED_SPLITS}
     splits = _with_validation(parts, classes.label(used, config), config)
     if len(splits.train.class_names) < 2:
         raise UsageError(
@@ -36,7 +36,7 @@ def open_splits(config: Config) -> Splits:
             "needs two or more. Give the folder that holds all the classes."
         )
     _warn_of_untrained_classes(splits)
-    for name in [name for name in parts if name not in _ROLES]:
+    for name in [name for name in parts if name not in _USED_SPLITS]:
         first = parts[name].store.describe(0)
         log.warn(f"The split {name!r} is not used: {parts[name].size:,} images, such as {first}.")
     return splits
@@ -47,7 +47,7 @@ def open_split(config: Config, name: str) -> Split:
     name, parts = canonical_split(name), stored_parts(config)
     if name not in parts and not (name == "validation" and "train" in parts):
         raise _no_such_split(config, name, parts)
-    found = classes.label({k: v for k, v in parts.items() if k in (*_ROLES, name)}, config)
+    found = classes.label({k: v for k, v in parts.items() if k in (*_USED_SPLITS, name)}, config)
     if name not in ("train", "validation") or "train" not in parts:
         return found[name]
     if name == "train" and parts["train"].keys is None:
@@ -106,7 +106,7 @@ def stored_parts(config: Config) -> dict[str, Part]:
         other = detect.read(config.validation_data, config, validates=True)
         name = next((name for name in ("validation", "test", "train") if name in other), "")
         parts["validation"] = other[name or next(iter(other))]
-    order = [name for name in _ROLES if name in parts]
+    order = [name for name in _USED_SPLITS if name in parts]
     return {name: parts[name] for name in (*order, *parts)}
 
 

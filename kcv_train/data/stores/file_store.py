@@ -14,7 +14,7 @@ from kcv_train.data.splits.types import IndexedStore
 from kcv_train.data.stores.reading import digest, read_or_empty, stamp
 from kcv_train.utils import fs
 from kcv_train.utils.fs import is_remote
-from kcv_train.utils.string_list import Texts
+from kcv_train.utils.string_list import StringList
 
 _FINGERPRINTED_FILES = 1000
 _SIZED_REMOTE_FILES = 64
@@ -36,7 +36,7 @@ class FileStore(IndexedStore):
     """A file per image. `names` are relative to `root`, or absolute."""
 
     def __init__(self, root: str, names: Iterable[str]) -> None:
-        self._root, self._names = root.removesuffix("/") + "/", Texts(names)
+        self._root, self._names = root.removesuffix("/") + "/", StringList(names)
         self.size = len(self._names)
         self._remote = self.size > 0 and is_remote(self.describe(0))
         count = _SIZED_REMOTE_FILES if self._remote else _FINGERPRINTED_FILES

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kcv_train.errors import UsageError
-from kcv_train.utils.string_list import Texts
+from kcv_train.utils.string_list import StringList
 
 #: How far down the header may be.
 _TOP_ROWS = 50
@@ -28,7 +28,7 @@ class MissingColumn(UsageError):
 class Table:
     """Columns under their headings, and the line of the file on which each row ends."""
 
-    columns: dict[str, Texts]
+    columns: dict[str, StringList]
     lines: Sequence[int]
 
 
@@ -90,7 +90,7 @@ def delimited(text: str, path: str, is_heading: _Test, is_file: _Test) -> Table:
     rows = itertools.islice(_rows(text, delimiter, path), top, None)
     first = next(rows)
     header = first[1] if has_header else [f"column {n + 1}" for n in range(len(first[1]))]
-    columns, lines = [Texts() for _ in header], array.array("I")
+    columns, lines = [StringList() for _ in header], array.array("I")
     for line, cells in rows if has_header else itertools.chain([first], rows):
         if cells == header or (cells[0].startswith("#") and not any(map(is_file, cells))):
             continue
@@ -129,7 +129,7 @@ def _json_cell(value: Any) -> str:
 def json_lines(text: str, path: str) -> Table:
     """Reads JSON objects: one on each line or over several, or all in one array."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff\x1a]*")
-    columns: dict[str, Texts] = {}
+    columns: dict[str, StringList] = {}
     lines, position, line = array.array("I"), 0, 1
     while (start := gap.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         try:
@@ -143,7 +143,7 @@ def json_lines(text: str, path: str) -> Table:
             if not isinstance(row, dict):
                 raise UsageError(f'{path}, line {line} is not like {{"file": ..., "label": ...}}.')
             for key in row.keys() - columns.keys():
-                columns[key] = Texts([""] * len(lines))
+                columns[key] = StringList([""] * len(lines))
             for key, column in columns.items():
                 column.append(_json_cell(row.get(key)))
             lines.append(line)

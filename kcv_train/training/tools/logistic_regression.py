@@ -47,14 +47,14 @@ def solve(
     start: np.ndarray | None = None,
 ) -> np.ndarray:
     """Minimises the mean loss plus penalty / 2 times the squares of all rows but the last."""
-    shape, shares = (inputs.shape[1], labels.shape[1]), weights / weights.sum()
+    shape, fractions = (inputs.shape[1], labels.shape[1]), weights / weights.sum()
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         solution = flat.reshape(shape)
         losses, slopes = _loss(inputs @ solution.astype(np.float32), labels, binary)
-        gradient = (inputs.T @ (slopes * shares[:, None]).astype(np.float32)).astype(np.float64)
+        gradient = (inputs.T @ (slopes * fractions[:, None]).astype(np.float32)).astype(np.float64)
         gradient[:-1] += penalty * solution[:-1]
-        return losses @ shares + penalty / 2 * np.sum(solution[:-1] ** 2), gradient.ravel()
+        return losses @ fractions + penalty / 2 * np.sum(solution[:-1] ** 2), gradient.ravel()
 
     first = np.zeros(shape) if start is None else start
     options = {"maxiter": 100, "ftol": 1e-7}
