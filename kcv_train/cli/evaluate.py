@@ -6,7 +6,7 @@ from typing import Any
 from kcv_train.cli import output
 from kcv_train.cli.command import Command
 from kcv_train.cli.flags import Flag, of_setting, of_settings
-from kcv_train.config import Config, Group, names_in
+from kcv_train.config import READING, Config
 from kcv_train.inference import options
 
 _OWN = "; the model's own if not given."
@@ -17,7 +17,9 @@ SHARED_FLAGS = {
     "resize_mode": Flag(f"How an image is fitted to that size: crop, squash or letterbox{_OWN}"),
     "eval_crop": Flag(f"Fraction of each side that the centre crop keeps{_OWN}"),
     "eval_interpolation": Flag(f"The resize: bicubic or bilinear{_OWN}"),
-    "class_names": Flag("Names for the model's classes, in order, if it has none."),
+    "class_names": Flag(
+        "Names for the model's classes, in order, or a file of them, if it has none."
+    ),
     "backend": of_setting("backend", Config()),
 }
 
@@ -40,7 +42,7 @@ COMMAND = Command(
         "flip": Flag("Average over each image and its mirror image.", False, boolean=True),
         "per_class": Flag("List every class, however many there are.", False, boolean=True),
         "json": Flag("Print one JSON object.", False, boolean=True),
-        **of_settings(names_in(Group.READING)),
+        **of_settings(READING),
         **SHARED_FLAGS,
     },
     _run,

@@ -31,7 +31,9 @@ def _run(given: dict[str, Any], path: str) -> int:
 
 #: A pack holds nothing out.
 _SETTINGS = [
-    name for name in names_in(Group.SPLITS, Group.READING) if name != "validation_fraction"
+    name
+    for name in names_in(Group.SPLITS, Group.READING, Group.LAYOUT)
+    if name != "validation_fraction"
 ]
 COMMAND = Command(
     "pack PATH --output DIR",

@@ -4,8 +4,10 @@ from kcv_train.config.groups import Group
 from kcv_train.config.settings import (
     DATA_FORMATS,
     FIXED,
+    LAYOUT,
     NO_AUGMENTATION,
     PREPROCESSING,
+    READING,
     SETTINGS,
     Config,
     changes,
@@ -16,8 +18,10 @@ from kcv_train.config.settings import (
 __all__ = [
     "DATA_FORMATS",
     "FIXED",
+    "LAYOUT",
     "NO_AUGMENTATION",
     "PREPROCESSING",
+    "READING",
     "SETTINGS",
     "Config",
     "Group",

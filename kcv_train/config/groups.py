@@ -11,6 +11,7 @@ class Group(enum.Enum):
     DATA = "The training data"
     SPLITS = "Training and validation splits"
     READING = "How a dataset is read"
+    LAYOUT = "Where the images and their labels are"
     PIPELINE = "The input pipeline"
     SAMPLING = "The order of training images"
     PREPROCESSING = "Preprocessing"

@@ -163,6 +163,53 @@ def names(value: Any) -> tuple[str, ...]:
     return items
 
 
+def names_or_path(value: Any) -> tuple[str, ...] | str:
+    if isinstance(value, str | os.PathLike):
+        file = path(value) if value else ""
+        if os.path.isfile(file) or ("," not in file and re.search(r"[./]", file)):
+            return file
+    try:
+        return names(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or a file of them") from None
+
+
+def paths(value: Any) -> tuple[str, ...]:
+    one = isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value))
+    items = [value] if one else value.split(",") if isinstance(value, str) else _items(value, ",")
+    if not items:
+        raise ValueError("one or more paths, separated by commas")
+    return tuple(map(path, items))
+
+
+def column(value: Any) -> str:
+    """A heading, or a number from 1."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Integral) or value == "":
+        raise ValueError("a column's heading or its number")
+    return str(value)
+
+
+def columns(value: Any) -> tuple[str, ...]:
+    if not (items := _items(value, ",")):
+        raise ValueError("one or more columns, separated by commas")
+    return tuple(map(column, items))
+
+
+def pattern(value: Any) -> str:
+    try:
+        return re.compile(text(getattr(value, "pattern", value))).pattern
+    except re.error as error:
+        raise ValueError(f"a regular expression ({error})") from None
+
+
+def encoding(value: Any) -> str:
+    try:
+        "a".encode(text(value))
+    except (LookupError, ValueError):
+        raise ValueError("a text encoding, such as utf-8, cp1251, shift_jis or gbk") from None
+    return value
+
+
 def keywords(value: Any) -> dict[str, Any]:
     """A dictionary of plain values. Text is read as a JSON or Python literal, never run."""
     try:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from kcv_train.config import parsers
+from kcv_train.config import class_names, parsers
 from kcv_train.config.groups import Group
 from kcv_train.config.parsers import Choice, boolean, integer, interval, number
 from kcv_train.errors import UsageError, did_you_mean
@@ -57,10 +57,52 @@ class Config:
         None, integer(0, 1), "Number of the first class in numbered labels: 0 or 1.", free=True
     )
     class_names: tuple[str, ...] | None = Group.READING.setting(
-        None, parsers.names, "Names of numbered classes, in order; needed for a tf.data.Dataset."
+        None,
+        parsers.names_or_path,
+        "Names of numbered classes, in order, or a file of them; needed for a tf.data.Dataset.",
     )
     max_damaged_fraction: float = Group.READING.setting(
         0.05, _FRACTION, "Largest fraction of a split that may be unreadable.", free=True
+    )
+
+    label_file: tuple[str, ...] | None = Group.LAYOUT.setting(
+        None, parsers.paths, "The table that lists the images, or one for each split.", free=True
+    )
+    image_column: str | None = Group.LAYOUT.setting(
+        None,
+        parsers.column,
+        "The column of image files: its heading, or its number from 1.",
+        free=True,
+    )
+    label_column: tuple[str, ...] | None = Group.LAYOUT.setting(
+        None,
+        parsers.columns,
+        "The column of labels, or a column per class: a,b,c or 6-19.",
+        free=True,
+    )
+    split_column: str | None = Group.LAYOUT.setting(
+        None, parsers.column, "The column that says each row's split, or none.", free=True
+    )
+    image_dir: str | None = Group.LAYOUT.setting(
+        None, parsers.path, "The folder in which to look for the images.", free=True
+    )
+    label_separator: str | None = Group.LAYOUT.setting(
+        None,
+        parsers.text,
+        "What separates the labels in a cell: a character, space, tab or none.",
+        free=True,
+    )
+    label_pattern: str | None = Group.LAYOUT.setting(
+        None,
+        parsers.pattern,
+        "Regular expression on each image's path; its group is the label.",
+        free=True,
+    )
+    encoding: str | None = Group.LAYOUT.setting(
+        None,
+        parsers.encoding,
+        "Encoding of the lists and of --class_names, such as cp1251.",
+        free=True,
     )
 
     cache: str = Group.PIPELINE.setting(
@@ -428,6 +470,10 @@ class Config:
     def __post_init__(self) -> None:
         for name in SETTINGS:
             object.__setattr__(self, name, parse(name, getattr(self, name)))
+        if self.class_names:
+            object.__setattr__(
+                self, "class_names", class_names.resolve(self.class_names, self.encoding)
+            )
         warmup = self.warmup_steps_percentage + self.warmup_hold_steps_percentage
         if warmup > 1 + 1e-9:
             raise UsageError(
@@ -491,6 +537,10 @@ def names_in(*groups: Group) -> tuple[str, ...]:
 
 #: How an image becomes a model's input. Saved models record these settings.
 PREPROCESSING = names_in(Group.PREPROCESSING)
+#: The settings that replace the guesses about a folder or a list.
+LAYOUT = names_in(Group.LAYOUT)
+#: Every setting that says how a dataset is read.
+READING = names_in(Group.READING, Group.LAYOUT)
 #: The settings that must stay the same when a run is resumed.
 FIXED = tuple(name for name, field in SETTINGS.items() if not field.metadata["free"])
 #: The values that turn every augmentation off.

@@ -20,8 +20,8 @@ from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.utils import log
 
 _GROUPS = (
-    Group.SPLITS, Group.READING, Group.PIPELINE, Group.SAMPLING, Group.PREPROCESSING,
-    Group.AUGMENTATION,
+    Group.SPLITS, Group.READING, Group.LAYOUT,
+    Group.PIPELINE, Group.SAMPLING, Group.PREPROCESSING, Group.AUGMENTATION,
 )  # fmt: skip
 # Up to this many images and bytes, looking for damage beforehand takes a second or two.
 _FEW_IMAGES, _FEW_BYTES = 10_000, 100e6

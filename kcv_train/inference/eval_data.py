@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.config import Config
+from kcv_train.config import LAYOUT, Config
 from kcv_train.data.sources import detect
+from kcv_train.data.sources.data_format import ReadOptions
 from kcv_train.data.splits import classes, opening
 from kcv_train.data.splits.names import canonical_split
 from kcv_train.data.splits.stored import Part
@@ -41,7 +42,7 @@ def select(
     """Returns the split `name`, or else the validation split, or the nearest thing to one."""
     name = name and canonical_split(name)
     data = Config(data=data).data
-    if data is None or run_data.is_own(classifier, data):
+    if data is None or (run_data.is_own(classifier, data) and "label_file" not in reading):
         return _of_run(classifier, name or "validation", reading)
     return _of_other(classifier, data, name, strict, reading)
 
@@ -106,7 +107,10 @@ def _of_other(
     source = data if on_disk else "the data in memory"
     names = getattr(data, "class_names", None) or classifier.class_names
     config = Config(class_names=None if on_disk else names, **reading)
-    parts = detect.read(data, config, validates=not on_disk)
+    of_run = ReadOptions.of(Config(**{k: v for k, v in classifier.settings.items() if k in LAYOUT}))
+    given = {key: value for key, value in reading.items() if key in LAYOUT}
+    options = of_run.for_other_data(data, classifier.class_names, **given)
+    parts = detect.read(data, config, options, validates=not on_disk)
     usual = [key for key in ("validation", "test") if key in parts]
     chosen = name if name in parts else [*usual, *sorted(parts, key="train".__eq__)][0]
     assert chosen is not None

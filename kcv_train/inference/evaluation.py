@@ -38,7 +38,8 @@ def evaluate(
         flip: Average the logits of each image and its mirror image.
         class_names: Names for the model's classes, in order, if it has none.
         **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
-            the model's own; `data_format`, `label_base`, `max_damaged_fraction`, `backend`.
+            the model's own; `data_format`, `label_base`, `max_damaged_fraction`, `backend`;
+            `label_file`, `label_column` and the others that say where the labels are.
 
     Raises:
         UsageError: An argument or the data is wrong, or it has a class that the model lacks.
@@ -50,6 +51,7 @@ def evaluate(
         raise UsageError(f"Say what to score {model} on with `data`, such as --data photos/.")
     chosen = options.resolve("evaluate", batch_size=batch_size, class_names=class_names, **settings)
     from kcv_train.data.pipeline.damage import Damage
+    from kcv_train.data.splits import summary
     from kcv_train.inference import classifier, eval_data, scoring
 
     loaded = classifier.load(
@@ -59,6 +61,7 @@ def evaluate(
     usual = loaded.settings.get("max_damaged_fraction", Config().max_damaged_fraction)
     max_damaged = reading.pop("max_damaged_fraction", usual)
     images = eval_data.select(loaded, data, split, **reading)
+    summary.show(summary.lines([images.part], {images.split.name: images.split}))
     log.info(f"Scoring {printable(images.about)}: {plural(len(images.split), 'image')}.")
     seen = eval_data.seen(loaded, images)
     _warn_of_training_images(images, seen, from_hub)

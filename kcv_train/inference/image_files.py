@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from kcv_train.data.pipeline.damage import Damage
-from kcv_train.data.sources import folders
 from kcv_train.data.splits.types import Split
+from kcv_train.data.stores import image_tree
 from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
 from kcv_train.inference import scoring
@@ -72,7 +72,9 @@ def _under(folder: str, seen: set[str]) -> Iterator[tuple[str, str | None]]:
     except UsageError:
         yield folder, "this folder cannot be listed"
         return
-    yield from ((fs.join(folder, name), None) for name in files if folders.is_image(folder, name))
+    yield from (
+        (fs.join(folder, name), None) for name in files if image_tree.is_image(folder, name)
+    )
     for name in inner:
         yield from _under(fs.join(folder, name), seen)
 
@@ -93,7 +95,7 @@ def _matches(pattern: str) -> Iterator[tuple[str, str | None]]:
         if fs.is_dir(path):
             if "**" not in pattern:  # Which has gone through the folders itself.
                 yield from _under(path, seen)
-        elif not fs.is_stray(name) and folders.is_image(folder or ".", name):
+        elif not fs.is_stray(name) and image_tree.is_image(folder or ".", name):
             yield path, None
 
 

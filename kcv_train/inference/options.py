@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from kcv_train.config import PREPROCESSING, Config, Group, names_in, parse
+from kcv_train.config import PREPROCESSING, READING, Config, class_names, parse
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.runtime import backend
 
@@ -14,7 +14,7 @@ _COMMON = ("batch_size", "class_names", *PREPROCESSING, "backend")
 SETTINGS = {
     "predict": _COMMON,
     "export": (*PREPROCESSING, "class_names"),
-    "evaluate": tuple(dict.fromkeys((*_COMMON, *names_in(Group.READING)))),
+    "evaluate": tuple(dict.fromkeys((*_COMMON, *READING))),
 }
 
 
@@ -34,7 +34,10 @@ def checked(function: str, settings: dict[str, Any]) -> dict[str, Any]:
     for name in settings.keys() - known:
         hint = did_you_mean(name, known) or f" It takes {', '.join(known)}."
         raise UsageError(f"`{function}` has no setting `{name}`.{hint}")
-    return {name: parse(name, v) for name, v in settings.items() if v is not None}
+    given = {name: parse(name, v) for name, v in settings.items() if v is not None}
+    if "class_names" in given:
+        given["class_names"] = class_names.resolve(given["class_names"], given.get("encoding"))
+    return given
 
 
 def resolve(function: str, **settings: Any) -> Options:

@@ -39,7 +39,7 @@ def config_of(classifier: Classifier) -> Config:
     """Returns the settings with which the run read its data."""
     if classifier.run is None:
         raise UsageError("This model is not in a run folder, so it has no data. Give --data PATH.")
-    names = ("data", *names_in(Group.SPLITS, Group.READING))
+    names = ("data", *names_in(Group.SPLITS, Group.READING, Group.LAYOUT))
     settings = {name: value for name, value in classifier.settings.items() if name in names}
     for name in ("data", "validation_data"):
         if (path := settings[name]) is None:
@@ -47,6 +47,15 @@ def config_of(classifier: Classifier) -> Config:
         if record.was_in_memory(path):
             raise UsageError("The run's data was in memory, so it is not stored. Give `data`.")
         settings[name] = _located(path, classifier)
+
+    def beside_data(path: str) -> str:
+        inside = is_remote(settings["data"]) or is_local(os.path.join(settings["data"], path))
+        return path if inside else _located(path, classifier)
+
+    if settings.get("label_file"):
+        settings["label_file"] = list(map(beside_data, settings["label_file"]))
+    if settings.get("image_dir"):
+        settings["image_dir"] = beside_data(settings["image_dir"])
     return Config(**settings)
 
 

@@ -33,14 +33,14 @@ def at_start(
         pixels = np.clip(np.asarray(images[:AUGMENTED]), 0, 255).astype(np.uint8)
         shown = [Image.fromarray(image) for image in pixels]
         top_labels = [_top_labels(row) for row in np.asarray(labels[:AUGMENTED])]
-        named = {"train": splits.train, "validation": splits.validation, "test": splits.test}
         counts = class_counts(splits.train)
         stored = {
             "augmented": [
                 {"picture": report_images.thumbnail(image), "labels": parts}
                 for image, parts in zip(shown, top_labels, strict=True)
             ],
-            "splits": {name: len(split) for name, split in named.items() if split is not None},
+            "splits": {name: len(split) for name, split in splits.by_name().items()},
+            "summary": list(splits.summary),
             "train_counts": None if counts is None else counts.tolist(),
             "findings": list(findings),
         }

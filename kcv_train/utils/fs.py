@@ -14,13 +14,17 @@ import shutil
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+import charset_normalizer
 import psutil
 
 from kcv_train.errors import RunError, UsageError
+from kcv_train.utils import log
 
 #: Ends the name of a file that is being written. Nothing reads such files.
 PARTIAL = ".kcv-partial"
 _STRAY = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "$recycle.bin", "@eadir"}
+#: What a text file may be in without `--encoding`.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _object_store_mounts: list[str] = []
 
 
@@ -30,6 +34,11 @@ def is_remote(path: str) -> bool:
 
 def join(folder: str, *names: str) -> str:
     return "/".join((folder.removesuffix("/"), *names))
+
+
+def is_inside(path: str, folder: str) -> bool:
+    """Tells whether a path is a folder or lies under it."""
+    return join(os.path.abspath(path), "").startswith(join(os.path.abspath(folder), ""))
 
 
 def cache_dir() -> pathlib.Path:
@@ -95,6 +104,10 @@ def _remote(function: str, *arguments: Any) -> Any:
 
 def is_dir(path: str) -> bool:
     return _remote("isdir", path) if is_remote(path) else os.path.isdir(path)
+
+
+def is_file(path: str) -> bool:
+    return exists(path) and not is_dir(path) if is_remote(path) else os.path.isfile(path)
 
 
 def exists(path: str) -> bool:
@@ -223,20 +236,35 @@ def unzipped(file: IO[bytes], compressed: bool) -> Any:
     return gzip.GzipFile(fileobj=file) if compressed else file
 
 
-def decode_text(data: bytes) -> str:
-    """Decodes UTF-8, or what Windows saves: UTF-16, or failing both its Western code page."""
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return data.decode("utf-32" if data[2:4] == b"\0\0" else "utf-16", "replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeError:
-        return data.decode("cp1252", "replace")
+def decode_text(data: bytes, name: str, encoding: str | None = None) -> tuple[str, str | None]:
+    """Returns a file's text and, if it had to be guessed and is not UTF-8, its encoding."""
+    if encoding:
+        try:
+            return data.decode(encoding).removeprefix("\ufeff"), None
+        except UnicodeError as error:
+            raise UsageError(
+                f"{name} is not {encoding} ({error}). Give another --encoding."
+            ) from None
+    found = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
+    ).best()
+    if found is None:
+        raise UsageError(f"{name} is not UTF-8. Name its encoding, as with --encoding shift_jis.")
+    return str(found), None if found.encoding == "utf_8" else found.encoding
 
 
-def read_text(path: str) -> str:
-    return decode_text(read_bytes(path))
+def encoding_remark(name: str, guessed: str) -> str:
+    return (
+        f"{name} is not UTF-8, so it is read as {guessed.replace('_', '-')}. If names look wrong, "
+        "give --encoding, such as cp1251, shift_jis or gbk."
+    )
+
+
+def read_text(path: str, encoding: str | None = None) -> str:
+    text, guessed = decode_text(read_bytes(path), path, encoding)
+    if guessed:
+        log.warn(encoding_remark(path, guessed))
+    return text
 
 
 def read_json(path: str) -> Any:

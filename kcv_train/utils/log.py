@@ -19,6 +19,7 @@ from kcv_train.utils.text import printable
 
 _messages, _results = logging.getLogger("kcv_train"), logging.getLogger("kcv_train.results")
 _muted = contextvars.ContextVar("muted", default=False)
+_recordings = contextvars.ContextVar[tuple[list[str], ...]]("recordings", default=())
 #: Where a bar cannot be redrawn, it is logged as a line this often.
 SECONDS_BETWEEN_LINES = 30
 
@@ -51,6 +52,8 @@ def info(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    for recorded in _recordings.get():
+        recorded.append(message)
     _log(_messages, logging.WARNING, message)
 
 
@@ -80,6 +83,17 @@ def muted() -> Iterator[None]:
         yield
     finally:
         _muted.reset(token)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """Gives a list that also gets this thread's warnings, whether or not they are shown."""
+    warnings: list[str] = []
+    token = _recordings.set((*_recordings.get(), warnings))
+    try:
+        yield warnings
+    finally:
+        _recordings.reset(token)
 
 
 @contextlib.contextmanager

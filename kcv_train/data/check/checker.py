@@ -9,16 +9,16 @@ from kcv_train.config import Config
 from kcv_train.data.check import duplicates
 from kcv_train.data.check.findings import Entry, Findings
 from kcv_train.data.check.image_scan import ImageScan
-from kcv_train.data.splits import classes
+from kcv_train.data.splits import classes, summary
 from kcv_train.data.splits.balance import class_counts, class_warnings
+from kcv_train.data.splits.names import USED_SPLITS
 from kcv_train.data.splits.opening import open_splits, stored_parts
+from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split, Splits
 from kcv_train.data.stores.shard_stores import ScannedStore
 from kcv_train.errors import UsageError
 from kcv_train.utils import log
 from kcv_train.utils.text import plural
-
-_USED_SPLITS = ("train", "validation", "test")
 
 
 def check(config: Config) -> Findings:
@@ -27,7 +27,11 @@ def check(config: Config) -> Findings:
     Raises:
         UsageError: The data cannot be opened at all, so there is nothing to report on.
     """
-    stored, notes, errors = _splits_to_report(config), [], []
+    with log.recording() as reading_warnings:
+        parts = stored_parts(config)
+        stored = _splits_to_report(parts, config)
+    summary.show(lines := summary.lines(parts.values(), stored))
+    notes, errors = [], []
     try:
         with log.muted():  # The readers have logged all this already.
             run = open_splits(config)
@@ -49,7 +53,7 @@ def check(config: Config) -> Findings:
             )
     # The limit on damage holds for each split as a run reads it, so for a held-out part too.
     read = {
-        name: getattr(run, name) if run else stored[name] for name in _USED_SPLITS if name in used
+        name: getattr(run, name) if run else stored[name] for name in USED_SPLITS if name in used
     }
     for name, split in read.items():
         errors += _damage_errors(name, len(split), int(used[name].sum()), config)
@@ -70,15 +74,16 @@ def check(config: Config) -> Findings:
         near_duplicates=[scan.entries(g) for g in groups if np.ptp(digests[g])],
         label_conflicts=[scan.entries(g) for g in groups if np.ptp(scan.rows["label"][g])],
         leaks=_leaks(scan, group_ids, used, members),
+        summary=lines,
+        reading_warnings=reading_warnings,
         notes=notes,
         warnings=class_warnings(scan.class_names, counts),
         errors=errors,
     )
 
 
-def _splits_to_report(config: Config) -> dict[str, Split]:
+def _splits_to_report(parts: dict[str, Part], config: Config) -> dict[str, Split]:
     """Returns the stored splits, even if one has a class that training lacks."""
-    parts = stored_parts(config)
     with contextlib.suppress(UsageError):
         return classes.label(parts, config)
     # With no split named "train", the class list is that of them all.
@@ -136,11 +141,7 @@ def _leaks(
 def quick_check(splits: Splits) -> list[str]:
     """Logs what can be told about a run's data without reading an image; returns the warnings."""
     train, validation = splits.train, splits.validation
-    named = {"train": train, "validation": validation, "test": splits.test}
-    present = {name: split for name, split in named.items() if split is not None}
-    sizes = ", ".join(f"{len(split):,} {name}" for name, split in present.items())
-    kind = ", multi-label" if train.multi_label else ""
-    log.info(f"Data: {sizes} images; {plural(len(train.class_names), 'class')}{kind}.")
+    present = splits.by_name()
     counts = {name: n for name, split in present.items() if (n := class_counts(split)) is not None}
     warnings = class_warnings(train.class_names, counts)
     # Counting the records of shards leaves a key for the content of each.
@@ -156,4 +157,4 @@ def quick_check(splits: Splits) -> list[str]:
             )
     for warning in warnings:
         log.warn(warning)
-    return warnings
+    return [*splits.warnings, *warnings]

@@ -38,6 +38,7 @@ class Findings:
         near_duplicates: Groups that show one image in files that are not all identical.
         label_conflicts: Groups of either kind whose labels differ.
         leaks: Each validation or test image that training also sees, with one such copy.
+        summary, reading_warnings: What was read. These were logged first, so `text` omits them.
         errors: Why training cannot go ahead.
     """
 
@@ -51,6 +52,8 @@ class Findings:
     near_duplicates: list[list[Entry]]
     label_conflicts: list[list[Entry]]
     leaks: list[tuple[Entry, Entry]]
+    summary: list[str]
+    reading_warnings: list[str]
     notes: list[str]
     warnings: list[str]
     errors: list[str]
@@ -85,8 +88,9 @@ class Findings:
             "near_duplicates": groups(self.near_duplicates),
             "label_conflicts": groups(self.label_conflicts),
             "leaks": [plain(entry) | {"copy": plain(copy)} for entry, copy in self.leaks],
+            "summary": self.summary,
             "notes": self.notes,
-            "warnings": self.warnings,
+            "warnings": [*self.reading_warnings, *self.warnings],
             "errors": self.errors,
         }
 

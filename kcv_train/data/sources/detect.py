@@ -1,5 +1,6 @@
 """Recognises the format of the data and hands it to its reader."""
 
+import dataclasses
 import importlib
 import os
 from collections.abc import Mapping, Sequence
@@ -8,22 +9,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from kcv_train.config import DATA_FORMATS, Config
+from kcv_train.config import DATA_FORMATS, LAYOUT, Config
 from kcv_train.data.sources import (
     arrays,
-    folders,
+    folders_or_list,
     imagenet,
-    lists,
+    leftovers,
+    list_files,
     named,
+    parquet,
     pipe,
     stream,
     tfds,
     tfrecord,
 )
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.names import SPLIT_NAMES, canonical_split
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.stores import fifos, shard_files
+from kcv_train.data.stores.image_tree import IMAGE_SUFFIXES, has_images, suffix
+from kcv_train.data.tables import table_files
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.utils import fs, log
 
@@ -39,9 +44,13 @@ def _format_by_name(files: Sequence[str]) -> str | None:
     return next(matching, None)
 
 
+def _is_parquet_shard(path: str) -> bool:
+    return parquet.is_shard(path) and parquet.holds_images(path)
+
+
 def _file_format(path: str) -> str:
     name = os.path.basename(path)
-    if folders.suffix(name) in (*lists.SUFFIXES, "json", "txt"):
+    if suffix(name) in table_files.SUFFIXES and not _is_parquet_shard(path):
         return "list"
     if found := _format_by_name([name]):
         return found
@@ -51,6 +60,8 @@ def _file_format(path: str) -> str:
     fix = f"Give a folder, or --data_format with one of: {', '.join(DATA_FORMATS)}."
     if start.startswith(b"PK"):
         fix = "Unpack it and give the folder."
+    if suffix(name) in ("xls", "ods", "numbers"):
+        fix = "Save it as .xlsx or CSV."
     raise UsageError(f"{path} is not a dataset in a known format. {fix}")
 
 
@@ -60,14 +71,21 @@ def _folder_format(folder: str) -> str | None:
         return "tfrecord"
     if tfds.prepared(folder):
         return "tfds"
-    inner, files = fs.entries(folder)
-    splits = [fs.join(folder, name) for name in inner if name.lower() in SPLIT_NAMES]
-    files = files + [name for split in splits for name in fs.entries(split)[1]]
-    files = [name for name in files if folders.suffix(name) not in folders.IMAGE_SUFFIXES]
-    found = _format_by_name(files)
+    inner = fs.entries(folder)[0]
+    places = [folder, *(fs.join(folder, name) for name in inner if name.lower() in SPLIT_NAMES)]
+    paths = [
+        fs.join(place, name)
+        for place in places
+        for name in fs.entries(place)[1]
+        if suffix(name) not in IMAGE_SUFFIXES
+    ]
+    has_shards = any(map(_is_parquet_shard, paths))
+    found = _format_by_name(
+        [os.path.basename(p) for p in paths if has_shards or not parquet.is_shard(p)]
+    )
     if found not in (None, "webdataset"):
         return found
-    if lists.find(folder):
+    if any(map(list_files.has_usual_name, paths)):
         return "list"
     if imagenet.recognises(folder):
         return "imagenet"
@@ -77,7 +95,7 @@ def _folder_format(folder: str) -> str | None:
 
 def _holds_images(folder: str, depth: int) -> bool:
     inner = (fs.join(folder, name) for name in fs.entries(folder)[0])
-    return depth > 0 and any(folders.has_images(p) or _holds_images(p, depth - 1) for p in inner)
+    return depth > 0 and any(has_images(p) or _holds_images(p, depth - 1) for p in inner)
 
 
 def _recognise(path: str, wanted: str | None, depth: int = 4) -> tuple[str, str]:
@@ -90,17 +108,29 @@ def _recognise(path: str, wanted: str | None, depth: int = 4) -> tuple[str, str]
     if depth and (len(names) == 1 or "data" in names) and names[0].lower() not in SPLIT_NAMES:
         inner = fs.join(path, "data" if "data" in names else names[0])
         found, place = _recognise(inner, None if wanted != "folders" else wanted, depth - 1)
-        if found != "folders" or (len(names) == 1 and not folders.has_images(inner)):
+        if found != "folders" or (len(names) == 1 and not has_images(inner)):
             return wanted or found, place
     return wanted or "folders", path
 
 
-def _read_path(path: str, wanted: str | None) -> dict[str, Part]:
+def _refuse_options(options: ReadOptions, obeyed: Sequence[str], title: str) -> None:
+    # The encoding is also that of a file of class names.
+    unused = [
+        n
+        for n in options.given(*LAYOUT)
+        if n not in obeyed and not (n == "encoding" and options.classes)
+    ]
+    if unused:
+        raise UsageError(f"--{unused[0]} would have no effect on {title}. Leave it out.")
+
+
+def _read_path(path: str, wanted: str | None, options: ReadOptions) -> dict[str, Part]:
     fs.require_reachable(path, "data")
     if fifos.is_channel(path):
         if wanted not in (None, "tfrecord"):
             raise UsageError(f"{path} is a pipe, which must carry TFRecords, not {wanted} data.")
-        return pipe.read(path)
+        _refuse_options(options, (), "a pipe")
+        return _described(pipe.read(path), f"TFRecords from the pipe {path}")
     if not shard_files.expand(path):
         folder = named.locate(path) if wanted in (None, "tfds") else None
         if folder is None:
@@ -109,20 +139,36 @@ def _read_path(path: str, wanted: str | None) -> dict[str, Part]:
             hint = did_you_mean(name, [*near, *(() if parent else named.SHORT_NAMES)])
             raise UsageError(f"{path} does not exist.{hint}")
         path = folder
-    data_format, place = _recognise(path, wanted)
-    parts = _FORMATS[data_format].read(place)
-    if not parts and data_format == "folders" and folders.has_images(place):
-        raise UsageError(
-            f"The images in {place} have no labels. Put them in a folder per class, or list them "
-            "in a labels.csv with the columns file_name and label."
-        )
+    data_format, place = _recognise(path, wanted or ("list" if options.label_file else None))
+    chosen, has_files = _FORMATS[data_format], data_format in ("folders", "list")
+    if has_files and not wanted and fs.is_dir(path):
+        parts = folders_or_list.read(path, place, options)
+        if (
+            options.given("encoding")
+            and not options.classes
+            and not any(p.table for p in parts.values())
+        ):
+            log.warn("--encoding has no effect: no list is read.")
+    else:
+        _refuse_options(options, chosen.options, chosen.title)
+        parts = chosen.read(path if options.given("label_file", "image_dir") else place, options)
     if not parts:
         what = "images or shards" if data_format == "folders" else f"{data_format} data"
         raise UsageError(
             f"{path} is empty, or has no labelled {what}. Give the folder that holds the class "
             "folders, a labels.csv, or shards such as train-00000-of-01024."
         )
-    return parts
+    unused = leftovers.find(path, parts) if has_files else []
+    return _described(parts, f"{chosen.title} in {place}", unused)
+
+
+def _described(parts: dict[str, Part], source: str, unused: Sequence[str] = ()) -> dict[str, Part]:
+    return {
+        name: dataclasses.replace(
+            part, source=part.source or source, unused=(*part.unused, *unused)
+        )
+        for name, part in parts.items()
+    }
 
 
 def _read_memory(data: Any, split: str, config: Config) -> dict[str, Part]:
@@ -146,14 +192,18 @@ def _read_memory(data: Any, split: str, config: Config) -> dict[str, Part]:
     return parts
 
 
-def read(data: Any, config: Config, validates: bool = False) -> dict[str, Part]:
+def read(
+    data: Any, config: Config, options: ReadOptions, validates: bool = False
+) -> dict[str, Part]:
     """Returns the labelled splits in `config.data` or, if `validates`, in `validation_data`."""
     if isinstance(data, str):
-        parts = _read_path(data, None if validates else config.data_format)
+        parts = _read_path(data, None if validates else config.data_format, options)
     elif config.data_format and not validates:
         raise UsageError("`data_format` is for paths, and this data is in memory. Leave it out.")
     else:
+        _refuse_options(options, (), "data in memory")
         parts = _read_memory(data, "validation" if validates else "train", config)
+        parts = _described(parts, "data in memory")
     labelled = {name: part for name, part in parts.items() if part.labels.are_given()}
     for name in [name for name in parts if name not in labelled]:
         if name == "train" or not labelled:

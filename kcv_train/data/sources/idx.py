@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 
 from kcv_train.data.sources import arrays
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.names import split_in
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.stores import shard_index
@@ -67,7 +67,7 @@ def _labels_beside(images: str) -> str:
     raise UsageError(f"{images} has no labels: {plain} is missing. Copy it there.")
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     files = [path]
     if fs.is_dir(path):
         names = list(filter(is_images, fs.entries(path)[1]))
@@ -83,4 +83,4 @@ def read(path: str) -> dict[str, Part]:
     }
 
 
-FORMAT = DataFormat(read, is_images)
+FORMAT = DataFormat("IDX files", read, is_images)

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from kcv_train.data.sources import folders, webdataset
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.stored import Labels, Part
 from kcv_train.data.stores.file_store import FileStore
+from kcv_train.data.stores.image_tree import is_image
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs
 from kcv_train.utils.fs import is_remote
@@ -65,7 +66,7 @@ def _label_files(folder: str, depth: int = 3) -> Iterator[tuple[str, str, bytes]
 def _column(place: str, data: bytes, pattern: str, what: str) -> list[re.Match[str]]:
     """Returns each line's match. Only a title or a header, above the first match, may lack one."""
     matches: list[re.Match[str]] = []
-    for number, line in enumerate(fs.decode_text(data).splitlines(), 1):
+    for number, line in enumerate(fs.decode_text(data, place)[0].splitlines(), 1):
         if match := re.match(rf"[\s\"]*{pattern}", line):
             matches.append(match)
         elif matches and line.strip(' \t,;"'):
@@ -132,13 +133,13 @@ def _synsets(folder: str, names: list[str]) -> list[str]:
 
 
 def _read_validation(folder: str) -> Part | None:
-    names = [name for name in fs.entries(folder)[1] if folders.is_image(folder, name)]
+    names = [name for name in fs.entries(folder)[1] if is_image(folder, name)]
     if not names:
         return folders.read_classes(folder)
     return FileStore(folder, names).part(Labels.of(np.array(_synsets(folder, names))))
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     if not fs.is_dir(path):
         raise UsageError(f"{path} is a file. Unpack it, and give the folder of train/ and val/.")
     root = _root(path)
@@ -157,4 +158,4 @@ def read(path: str) -> dict[str, Part]:
     return {name: part for name, part in parts.items() if part}
 
 
-FORMAT = DataFormat(read)
+FORMAT = DataFormat("ImageNet's folders", read)

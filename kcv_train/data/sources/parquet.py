@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -9,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from kcv_train.data.sources.data_format import DataFormat
-from kcv_train.data.splits.stored import LABEL_COLUMNS, UNLABELLED, Part, content_key
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
+from kcv_train.data.sources.image_list import named_columns
+from kcv_train.data.splits.stored import UNLABELLED, Part, content_key
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
+from kcv_train.data.tables import columns
+from kcv_train.data.tables.table import LABEL_HEADINGS, Column, Table
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs
 
@@ -47,7 +51,7 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return found
 
 
-def _columns(schema: Any, path: str) -> dict[str, Any]:
+def _image_columns(schema: Any) -> list[str]:
     from pyarrow import types
 
     def holds_images(kind: Any) -> bool:
@@ -55,17 +59,38 @@ def _columns(schema: Any, path: str) -> dict[str, Any]:
             return kind.get_field_index("bytes") >= 0
         return types.is_binary(kind) or types.is_large_binary(kind)
 
-    classes = _class_names(schema)
+    return [field.name for field in schema if holds_images(field.type)]
+
+
+def holds_images(path: str) -> bool:
+    """Tells a shard from a table that only names image files."""
+    with _opened(path) as file:
+        return bool(_image_columns(file.schema_arrow))
+
+
+def _named(schema: Any, path: str, options: ReadOptions, setting: str) -> str | None:
+    table = Table(path, [Column(name, n) for n, name in enumerate(schema.names, 1)], ())
+    found = named_columns(table, options, setting)
+    if len(found) > 1:
+        raise UsageError(f"Parquet shards have their labels in one column, not in {len(found)}.")
+    return found[0].heading if found else None
+
+
+def _columns(schema: Any, path: str, options: ReadOptions) -> dict[str, Any]:
+    classes, images = _class_names(schema), _image_columns(schema)
     by_name = {name.lower().replace("_", ""): name for name in schema.names}
-    images = [field.name for field in schema if holds_images(field.type)]
-    labels = [by_name[name] for name in LABEL_COLUMNS if name in by_name] + list(classes)
-    if not images or not labels:
+    labels = [by_name[name] for name in LABEL_HEADINGS if name in by_name] + list(classes)
+    image = _named(schema, path, options, "image_column") or min(
+        images, key="image".__ne__, default=None
+    )
+    label = _named(schema, path, options, "label_column") or min(
+        labels, key=lambda name: name not in classes, default=None
+    )
+    if image not in images or label is None:
         raise UsageError(
             f"{path} has the columns {', '.join(schema.names)}. It needs one of encoded images "
-            "and one named `label`."
+            "(--image_column) and one of labels (--label_column)."
         )
-    image = "image" if "image" in images else images[0]
-    label = next((name for name in labels if name in classes), labels[0])
     return {"image": image, "label": label, "names": classes.get(label)}
 
 
@@ -84,7 +109,7 @@ def _rows(file: Any, columns: list[str], groups: list[int] | None = None) -> Ite
         yield from zip(*(batch.column(name).to_pylist() for name in columns), strict=True)
 
 
-def _scan(path: str) -> shard_index.Scan:
+def _scan(path: str, options: ReadOptions) -> shard_index.Scan:
     def record(row: int, cell: Any, label: Any) -> shard_index.Record:
         image, where = _image(cell, path), f"{path}, row {row}"
         shard_index.check_size(len(image), where)
@@ -95,7 +120,7 @@ def _scan(path: str) -> shard_index.Scan:
         return shard_index.Record(row, len(image), content_key(image), labels)
 
     with _opened(path) as file:
-        notes = _columns(file.schema_arrow, path)
+        notes = _columns(file.schema_arrow, path, options)
         notes["groups"] = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
         rows = _rows(file, [notes["image"], notes["label"]])
         return shard_index.Scan.of((record(row, *cells) for row, cells in enumerate(rows)), notes)
@@ -127,18 +152,35 @@ class _RowGroups(shard_stores.SequentialStore):
         return f"{self.shards[shard]}, row {self.scans[shard].offsets[place]}"
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     parts = {}
     for name, files in shard_files.find(path, is_shard).items():
-        found = shard_index.scan_all(files, _scan, "parquet")
-        names = found[0].notes["names"]
+        with _opened(files[0]) as first:
+            headings, chosen = (
+                first.schema_arrow.names,
+                _columns(first.schema_arrow, files[0], options),
+            )
+        image, label, names = chosen["image"], chosen["label"], chosen["names"]
+        scan_file = functools.partial(_scan, options=options)
+        found = shard_index.scan_all(files, scan_file, f"parquet {image} {label}")
         labels = shard_index.labels_of(found, files[0], numbers=bool(names))
         for file, scan in zip(files, found, strict=True):
             if scan.notes["names"] != names:
                 raise UsageError(f"{files[0]} and {file} list different classes. Keep one dataset.")
         declared = labels.declare(names) if names and labels.numbered else labels
-        parts[name] = _RowGroups(files, found).part(declared)
+        others = [Column(name, 0) for name in headings if name not in (image, label)]
+        parts[name] = dataclasses.replace(
+            _RowGroups(files, found).part(declared),
+            source=f"parquet shards in {path}: images in `{image}`, labels in `{label}`",
+            unused=(columns.described(others),) if others else (),
+        )
     return parts
 
 
-FORMAT = DataFormat(read, is_shard, lambda start: start.startswith(b"PAR1"))
+FORMAT = DataFormat(
+    "parquet shards",
+    read,
+    is_shard,
+    lambda start: start.startswith(b"PAR1"),
+    ("image_column", "label_column"),
+)

@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
 from kcv_train.errors import UsageError
@@ -121,7 +121,7 @@ def _extract(file: IO[bytes], offset: int, size: int) -> bytes:
     return b""
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     parts = {}
     for name, files in shard_files.find(path, is_shard).items():
         found = list(map(_indexed, files, shard_index.scan_all(files, _scan, "recordio")))
@@ -129,4 +129,4 @@ def read(path: str) -> dict[str, Part]:
     return parts
 
 
-FORMAT = DataFormat(read, is_shard, lambda start: start.startswith(MAGIC))
+FORMAT = DataFormat("RecordIO files", read, is_shard, lambda start: start.startswith(MAGIC))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kcv_train.data.sources import tfrecord
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.names import canonical_split
 from kcv_train.data.splits.stored import Part
 from kcv_train.errors import UsageError
@@ -110,7 +110,7 @@ def _shard_names(dataset: str, split: dict[str, Any], count: int) -> Iterator[st
         yield name
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     folder = prepared(path)
     try:
         return _read_version(folder) if folder else {}
@@ -118,4 +118,4 @@ def read(path: str) -> dict[str, Part]:
         raise UsageError(f"{folder} has damaged metadata ({error!r}). Prepare it again.") from None
 
 
-FORMAT = DataFormat(read)
+FORMAT = DataFormat("a TensorFlow Datasets folder", read)

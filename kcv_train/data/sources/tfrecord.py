@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from kcv_train.data.sources.data_format import DataFormat
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.names import canonical_split
 from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.splits.types import IndexedStore, ShardedStore
@@ -257,11 +257,11 @@ def _read_packed(folder: str) -> dict[str, Part]:
     return parts
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     if fs.is_dir(path) and is_manifest(fs.join(path, MANIFEST)):
         return _read_packed(path)
     found = shard_files.find(path, is_shard) or shard_files.find(path, lambda name: "." not in name)
     return {name: read_shards(files) for name, files in found.items()}
 
 
-FORMAT = DataFormat(read, is_shard, is_header)
+FORMAT = DataFormat("TFRecords", read, is_shard, is_header)

@@ -6,10 +6,10 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from kcv_train.data.sources.data_format import DataFormat
-from kcv_train.data.sources.folders import IMAGE_SUFFIXES
+from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.stored import UNLABELLED, Part, content_key, whole_number
 from kcv_train.data.stores import shard_files, shard_index, shard_stores
+from kcv_train.data.stores.image_tree import IMAGE_SUFFIXES
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs
 
@@ -71,7 +71,7 @@ def _labels(fields: dict[str, Member], where: str) -> list[Any]:
     text = next((fields[field].data for field in _LABEL_FIELDS if field in fields), None)
     try:
         if text is not None:
-            words = fs.decode_text(text).split()
+            words = fs.decode_text(text, where)[0].split()
             are_numbers = all(whole_number(word) is not None for word in words)
             value = (words if are_numbers else " ".join(words)) or None
         else:
@@ -121,7 +121,7 @@ def _extract(file: IO[bytes], offset: int, size: int) -> bytes:
     return data if len(data) == size else b""
 
 
-def read(path: str) -> dict[str, Part]:
+def read(path: str, options: ReadOptions) -> dict[str, Part]:
     parts = {}
     for name, files in shard_files.find(path, is_shard).items():
         found = shard_index.scan_all(files, _scan, "webdataset")
@@ -135,4 +135,4 @@ def read(path: str) -> dict[str, Part]:
     return parts
 
 
-FORMAT = DataFormat(read, is_shard, lambda start: start[257:262] == b"ustar")
+FORMAT = DataFormat("WebDataset shards", read, is_shard, lambda start: start[257:262] == b"ustar")

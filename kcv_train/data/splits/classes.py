@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kcv_train.config import Config
+from kcv_train.data.splits import summary
 from kcv_train.data.splits.stored import MAX_CLASSES, Labels, Part
 from kcv_train.data.splits.types import Split, StreamStore
 from kcv_train.errors import UsageError, did_you_mean
@@ -220,5 +221,6 @@ def label(parts: Mapping[str, Part], config: Config) -> dict[str, Split]:
     defining = [parts["train"]] if "train" in parts else list(parts.values())
     others = [part for name, part in parts.items() if "train" in parts and name != "train"]
     classes = _class_list(defining, others, config)
+    summary.warn_of_twins(classes.names)
     multi_label = any(part.labels.counts is not None for part in parts.values())
     return {name: classes.apply(name, part, multi_label) for name, part in parts.items()}

@@ -8,35 +8,46 @@ import numpy as np
 
 from kcv_train.config import Config
 from kcv_train.data.sources import detect
-from kcv_train.data.splits import classes, holdout
-from kcv_train.data.splits.names import canonical_split
+from kcv_train.data.sources.data_format import ReadOptions
+from kcv_train.data.splits import classes, holdout, summary
+from kcv_train.data.splits.names import USED_SPLITS, canonical_split
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split, Splits
 from kcv_train.errors import UsageError
 from kcv_train.utils import log
 
-_USED_SPLITS = ("train", "validation", "test")
-
 
 def find_splits(config: Config) -> dict[str, Split]:
     """Returns every split as stored, on one class list. None is made and none is required."""
-    return classes.label(stored_parts(config), config)
+    parts = stored_parts(config)
+    found = classes.label(parts, config)
+    summary.show(summary.lines(parts.values(), found))
+    return found
 
 
 def open_splits(config: Config) -> Splits:
     """Returns the splits of a training run, holding out a part if no split validates."""
-    parts = stored_parts(config)
+    with log.recording() as warnings:
+        parts = stored_parts(config)
+        splits = _for_training(parts, config)
+    lines = summary.lines(parts.values(), splits.by_name())
+    summary.show(lines)
+    return dataclasses.replace(splits, summary=tuple(lines), warnings=tuple(warnings))
+
+
+def _for_training(parts: dict[str, Part], config: Config) -> Splits:
     if "train" not in parts:
         raise _no_such_split(config, "train", parts)
-    used = {name: part for name, part in parts.items() if name in _USED_SPLITS}
+    used = {name: part for name, part in parts.items() if name in USED_SPLITS}
     splits = _with_validation(parts, classes.label(used, config), config)
     if len(splits.train.class_names) < 2:
         raise UsageError(
             f"{_source(config)} has only the class {splits.train.class_names[0]!r}, and training "
-            "needs two or more. Give the folder that holds all the classes."
+            "needs two or more. Give the folder that holds all the classes, or say where the "
+            "labels are with --label_file, --label_column or --label_pattern."
         )
     _warn_of_untrained_classes(splits)
-    for name in [name for name in parts if name not in _USED_SPLITS]:
+    for name in [name for name in parts if name not in USED_SPLITS]:
         first = parts[name].store.describe(0)
         log.warn(f"The split {name!r} is not used: {parts[name].size:,} images, such as {first}.")
     return splits
@@ -45,9 +56,15 @@ def open_splits(config: Config) -> Splits:
 def open_split(config: Config, name: str) -> Split:
     """Returns one split: the one that `open_splits` gives, or else the one stored by that name."""
     name, parts = canonical_split(name), stored_parts(config)
+    split = _one_split(parts, name, config)
+    summary.show(summary.lines(parts.values(), {name: split}))
+    return split
+
+
+def _one_split(parts: dict[str, Part], name: str, config: Config) -> Split:
     if name not in parts and not (name == "validation" and "train" in parts):
         raise _no_such_split(config, name, parts)
-    found = classes.label({k: v for k, v in parts.items() if k in (*_USED_SPLITS, name)}, config)
+    found = classes.label({k: v for k, v in parts.items() if k in (*USED_SPLITS, name)}, config)
     if name not in ("train", "validation") or "train" not in parts:
         return found[name]
     if name == "train" and parts["train"].keys is None:
@@ -92,7 +109,8 @@ def stored_parts(config: Config) -> dict[str, Part]:
     """Returns the stored splits, after `train_split` and `validation_data` have had their say."""
     if config.data is None:
         raise UsageError("There is no data to read. Give --data PATH.")
-    parts = detect.read(config.data, config)
+    options = ReadOptions.of(config)
+    parts = detect.read(config.data, config, options)
     if config.num_examples and not any(part.keys is None for part in parts.values()):
         raise UsageError(
             "`num_examples` is for a tf.data.Dataset; this data is counted. Remove it."
@@ -103,10 +121,12 @@ def stored_parts(config: Config) -> dict[str, Part]:
             raise _no_such_split(config, name, parts)
         parts["train"] = parts.pop(name)
     if config.validation_data is not None:
-        other = detect.read(config.validation_data, config, validates=True)
+        known = options.classes or parts.get("train", next(iter(parts.values()))).labels.names()
+        options = options.for_other_data(config.validation_data, known)
+        other = detect.read(config.validation_data, config, options, validates=True)
         name = next((name for name in ("validation", "test", "train") if name in other), "")
         parts["validation"] = other[name or next(iter(other))]
-    order = [name for name in _USED_SPLITS if name in parts]
+    order = [name for name in USED_SPLITS if name in parts]
     return {name: parts[name] for name in (*order, *parts)}
 
 

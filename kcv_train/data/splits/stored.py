@@ -18,11 +18,6 @@ MAX_CLASSES = 1_000_000
 KEY_BYTES = 2**15
 #: The label of an example that has none, as in the test splits of TFDS and Hugging Face.
 UNLABELLED = -1
-#: Names of a table's label column, best first, without case or punctuation.
-LABEL_COLUMNS = (
-    "label", "labels", "class", "classes", "classname", "labelname", "finelabel", "category",
-    "categories", "target", "tags", "classid", "labelid", "cls",
-)  # fmt: skip
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
@@ -100,6 +95,11 @@ class Labels:
             return False
         return bool(self.counts[0] > 1 and np.isin(self.values, (0, 1)).all())
 
+    def names(self) -> list[str]:
+        """Returns the names of the labels that occur."""
+        naming = self.namings[0] if self.namings else {}
+        return [naming.get(value, str(value)) for value in np.unique(self.values).tolist()]
+
     def are_given(self) -> bool:
         if self.numbered:
             return bool((self.values != UNLABELLED).any())
@@ -126,9 +126,15 @@ class Part:
 
     Attributes:
         keys: Computes the uint64 `content_key` of each record. None for a stream.
+        source: What was read, as it follows "Read" in the summary of the data.
+        unused: A phrase for each thing that was there and was not read.
+        table: The path of the list that it was read from, if any.
     """
 
     store: Store
     size: int
     labels: Labels
     keys: Callable[[], np.ndarray] | None
+    source: str = ""
+    unused: tuple[str, ...] = ()
+    table: str | None = None

@@ -82,8 +82,19 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
-    """The splits of a training run. They share the training split's class list."""
+    """The splits of a training run. They share the training split's class list.
+
+    Attributes:
+        summary: Lines that say what was read.
+        warnings: Those that reading the data gave.
+    """
 
     train: Split
     validation: Split
     test: Split | None = None
+    summary: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def by_name(self) -> dict[str, Split]:
+        found = {"train": self.train, "validation": self.validation, "test": self.test}
+        return {name: split for name, split in found.items() if split is not None}

@@ -1,5 +1,6 @@
 """The store of a dataset that has a file per image."""
 
+import collections
 import concurrent.futures
 import functools
 import hashlib
@@ -46,6 +47,11 @@ class FileStore(IndexedStore):
     def describe(self, record: int) -> str:
         name = self._names[record]
         return name if _is_absolute(name) else self._root + name
+
+    def folder_counts(self) -> dict[str, int]:
+        """Returns how many of the files each folder holds."""
+        counts = collections.Counter(name.rpartition("/")[0] for name in self._names)
+        return {f if _is_absolute(f) else self._root + f: count for f, count in counts.items()}
 
     def _spread(self, count: int) -> range:
         return range(0, self.size, self.size // count + 1)

@@ -28,7 +28,7 @@ from support.source_files import (
 )
 
 from kcv_train.data.sources import idx, recordio, tfrecord, webdataset
-from kcv_train.data.tables import table_files
+from kcv_train.data.tables import table_files, text_tables
 from kcv_train.errors import UsageError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -121,19 +121,17 @@ def test_idx_arrays(scratch, array, cut):
     ending=st.sampled_from(["\n", "\r\n"]),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
-def test_tables_against_the_csv_and_json_modules(rows, delimiter, ending, quoting):
+def test_tables_against_the_csv_and_json_modules(scratch, rows, delimiter, ending, quoting):
     rows = [(f"{file}.png", label) for file, label in rows]
     expected = {"file": [row[0] for row in rows], "label": [row[1] for row in rows]}
     text = io.StringIO()
     writer = csv.writer(text, delimiter=delimiter, lineterminator=ending, quoting=quoting)
     writer.writerows([("file", "label"), *rows])
-    table = table_files.delimited(
-        text.getvalue(), "x", expected.__contains__, lambda c: c[-4:] == ".png"
-    )
-    assert {name: list(column) for name, column in table.columns.items()} == expected
+    table = text_tables.parse(text.getvalue(), "x")
+    assert {column.name: list(column.cells) for column in table.columns} == expected
     lines = ending.join(json.dumps({"file": file, "label": label}) for file, label in rows)
-    table = table_files.json_lines(lines, "x")
-    assert {name: list(column) for name, column in table.columns.items()} == expected
+    (table,) = table_files.read(str(put(scratch / "a.jsonl", lines)))
+    assert {column.name: list(column.cells) for column in table.columns} == expected
     assert list(table.lines) == list(range(1, len(rows) + 1))
 
 
