@@ -24,6 +24,8 @@ def resolve(names: tuple[str, ...] | str, encoding: str | None = None) -> tuple[
             _from_json(text, names) if re.match(r'[\[{]\s*"', text) else _from_lines(text, names)
         )
         return parsers.names(found)
+    except UsageError:
+        raise
     except (ValueError, TypeError, RecursionError):
         raise UsageError(
             f"{names} must hold two or more different class names: one on each line, or in JSON."

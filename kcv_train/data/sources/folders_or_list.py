@@ -74,6 +74,10 @@ def _without_class_folders(
 ) -> dict[str, Part]:
     if any(each.could_hold_labels() for each in found.lists):
         return _from_lists(found)
+    inner = list(itertools.islice(layout.class_names(), 2))
+    has_no_labels = len(inner) < 2 and set(inner).isdisjoint(options.classes)
+    if has_no_labels and any(any(c.cells) for each in found.lists for c in each.free_columns):
+        return _from_lists(found)
     if error := found.why_none():
         raise error
     try:

@@ -72,6 +72,10 @@ def read(root: str, pattern: str) -> dict[str, Part]:
             f"The label pattern does not match {plural(len(unmatched), 'image')}, such as "
             f"{fs.join(root, unmatched[0])}. They are left out."
         )
+    if "train" in files and "test" in files and set(labels["test"]).isdisjoint(labels["train"]):
+        log.info(
+            f"The {len(files.pop('test')):,} test images have no labels, so they are left out."
+        )
     return {
         split: dataclasses.replace(
             FileStore(root, files[split]).part(Labels.named(labels[split], list(codes))),

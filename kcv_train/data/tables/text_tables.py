@@ -52,7 +52,8 @@ def layout(top: Iterable[Row]) -> Layout:
         return Layout(0, True, widths[first], first, False)
     known = {number: sum(plain(cell) in _KNOWN for cell in rows[number]) for number in above}
     # Without files or familiar headings to go by, a title is narrower than the header.
-    start = max(above, key=lambda n: (known[n], first is None and widths[n]))
+    ends = {n: max(place for place, cell in enumerate(rows[n]) if cell) for n in above}
+    start = max(above, key=lambda n: (known[n], first is None and ends[n]))
     return Layout(known[start], first is not None, widths[start], start, True)
 
 

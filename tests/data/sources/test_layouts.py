@@ -1,6 +1,7 @@
 """Datasets in the shapes that people have them: what is guessed, what is said, and the flags."""
 
 import collections
+import itertools
 import json
 import re
 import shlex
@@ -16,7 +17,7 @@ from kcv_train.errors import UsageError
 def counts(found):
     """Returns each split's images per class."""
     return {
-        name: dict(collections.Counter(sum(names(s), []) if s.multi_label else names(s)))
+        name: dict(collections.Counter(itertools.chain(*names(s)) if s.multi_label else names(s)))
         for name, s in found.items()
     }
 
@@ -31,18 +32,24 @@ def suggested(message, flag):
     return flags.parse([f"--{flag}", *shlex.split(value)], flags.of_settings(LAYOUT))[0]
 
 
-SYNSETS, CARDS = "n90000001,n90000002,n90000003", "{0} of clubs,{0} of hearts"
-CARDS = ",".join(map(CARDS.format, ("ace", "king")))
+SYNSETS = "n90000001,n90000002,n90000003"
+CARDS = "ace of clubs,ace of hearts,king of clubs,king of hearts"
 STAGES = "Early Stage,Late Stage,Spoilt"
 WITHOUT_FLAGS = {
     "fastai-is-valid/list.csv": {"train": each(6, SYNSETS), "validation": each(2, SYNSETS)},
-    "cards/cards.csv": {"train": each(2, CARDS), "validation": each(1, CARDS), "test": each(1, CARDS)},
+    "cards/cards.csv": {
+        "train": each(2, CARDS),
+        "validation": each(1, CARDS),
+        "test": each(1, CARDS),
+    },
     "onehot-target": {"train": each(4, "bow,arrow,target")},
     "trainset": {"train": each(4, "cat,dog"), "test": each(4, "cat,dog")},
     "vehicles-nested": {"train": each(8, "boat,car,train")},
     "tiny-imagenet": {"train": each(8, SYNSETS), "validation": each(2, SYNSETS)},
     "roboflow": {"train": each(8, STAGES), "validation": each(2, STAGES), "test": each(2, STAGES)},
-    "planet-tags": {"train": {"forest": 16, "sunny": 12, "overcast": 4} | each(8, "farm,mist,river")},
+    "planet-tags": {
+        "train": {"forest": 16, "sunny": 12, "overcast": 4} | each(8, "farm,mist,river")
+    },
     "tif-ids": {"train": each(12, "0,1")},
     "train-train": {"train": each(12, "0,1")},
     "extension-case": {"train": each(4, "cat,frog,ship")},
@@ -52,9 +59,11 @@ WITHOUT_FLAGS = {
     "cub": {"train": each(8, "001.Red_Bird,002.Green_Bird,003.Blue_Bird")},
     "excel": {"train": each(1, "cat,dog")},
     "heic": {"train": each(10, "cat,ship")},
-    "comma-names": {"train": {f"{a}, {b}": 3 for a in ("Apple", "Pear") for b in ("scab", "healthy")}},
+    "comma-names": {
+        "train": {f"{a}, {b}": 3 for a in ("Apple", "Pear") for b in ("scab", "healthy")}
+    },
     "test-as-class": {"train": each(12, "nok,ok")},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", WITHOUT_FLAGS)
@@ -124,13 +133,13 @@ def test_a_split_column_is_known_by_its_content(listed, header, cells, held):
 
 
 def test_any_column_can_be_named_as_the_split(listed):
-    rows = ("a,0,0", "b,0,1", "a,1,2")
+    rows = ("a,0,0", "b,0,0", "a,1,1", "b,1,2")
     assert listed("label,held,part", *rows, split_column=3) == {
         "train": ["a", "b"],
-        "validation": ["a"],
+        "validation": ["a", "b"],
     }
     found = listed("label,held,part", *rows, split_column="part")
-    assert found == {"train": ["a"], "validation": ["b"], "test": ["a"]}
+    assert found == {"train": ["a", "b"], "validation": ["a"], "test": ["b"]}
 
 
 def test_a_column_called_train_may_be_a_class(listed):
@@ -291,10 +300,10 @@ def test_spaces_in_a_space_separated_list(tmp_path):
 def test_a_workbook_with_a_sheet_for_each_split(tmp_path):
     import openpyxl
 
-    write_folders(tmp_path, {"photos": 3})
+    write_folders(tmp_path, {"photos": 3}, first_seed=10)
     book = openpyxl.Workbook()
     book.active.append(["Notes on the survey"])
-    for title, rows in {"Train": [(0, 1.0), (1, 0)], "Validation": [(2, 1)]}.items():
+    for title, rows in {"Train": [(10, 1.0), (11, 0)], "Validation": [(12, 1)]}.items():
         sheet = book.create_sheet(title)
         for row in [("Survey",), (), ("Photo", "Grade"), *rows]:
             sheet.append(row)
