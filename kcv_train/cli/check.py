@@ -26,7 +26,7 @@ COMMAND = Command(
     "Show what is wrong with a dataset. Exits 0 when training can go ahead.",
     {
         "json": Flag("Print one JSON object.", False, boolean=True),
-        **of_settings(names_in(Group.SPLITS, Group.READING, Group.LAYOUT)),
+        **of_settings([*names_in(Group.SPLITS, Group.READING, Group.LAYOUT), "pixel_range"]),
     },
     _run,
 )

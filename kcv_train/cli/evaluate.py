@@ -17,6 +17,7 @@ SHARED_FLAGS = {
     "resize_mode": Flag(f"How an image is fitted to that size: crop, squash or letterbox{_OWN}"),
     "eval_crop": Flag(f"Fraction of each side that the centre crop keeps{_OWN}"),
     "eval_interpolation": Flag(f"The resize: bicubic or bilinear{_OWN}"),
+    "pixel_range": Flag(f"Black and white in images of more than 8 bits, as LOW,HIGH{_OWN}"),
     "class_names": Flag(
         "Names for the model's classes, in order, or a file of them, if it has none."
     ),

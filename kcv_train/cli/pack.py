@@ -43,7 +43,7 @@ COMMAND = Command(
         "max_side": Flag("Shrink images so that their longer side is at most this."),
         "shards": Flag("Shards of the largest split; chosen from its size if not given."),
         "seed": Flag("Seed of the records' order.", Config().seed),
-        **of_settings(_SETTINGS),
+        **of_settings([*_SETTINGS, "pixel_range"]),
     },
     _run,
 )

@@ -5,6 +5,7 @@ output, also after a round trip through JSON.
 """
 
 import ast
+import contextlib
 import json
 import math
 import numbers
@@ -135,6 +136,16 @@ def interval(end: Kind) -> Kind:
         return ends[0], ends[1]
 
     return parse
+
+
+def pixel_range(value: Any) -> tuple[float, float]:
+    """One number is the top of a range from 0."""
+    ends = _items(value, ",:")
+    with contextlib.suppress(ValueError):
+        low, high = map(number(-1e30, 1e30), ends if len(ends) > 1 else [0, *ends])
+        if high - low > 1e-30:
+            return low, high
+    raise ValueError("LOW,HIGH with the lower number first, such as 0,4095")
 
 
 def rising(value: Any) -> tuple[int, ...]:

@@ -140,6 +140,11 @@ class Config:
         Choice("bicubic", "bilinear"),
         "Evaluation's antialiased resize. Default: as the pretrained weights, or bicubic.",
     )
+    pixel_range: tuple[float, float] | None = Group.PREPROCESSING.setting(
+        None,
+        parsers.pixel_range,
+        "The values of black and white in images of more than 8 bits, such as 0,4095.",
+    )
 
     train_image_size: tuple[int, int] | None = Group.TRAINING_INPUT.setting(
         None, parsers.size, "Size of the training crops, if it is not --image_size."

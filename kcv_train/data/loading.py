@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from kcv_train.augment.sequence import Augment
 from kcv_train.config import Config, Group, ignored, names_in
+from kcv_train.data.check import range_check
 from kcv_train.data.images.headers import RAW_MAGIC
 from kcv_train.data.images.pillow_decode import open_image
 from kcv_train.data.pipeline.batches import Pipeline
@@ -58,6 +59,7 @@ def load(
     config = Config(data=path, image_size=image_size, batch_size=batch_size, seed=seed, **settings)  # type: ignore[arg-type]
     _check_effect(settings, config, augment)
     examples = _without_damage(open_split(config, split), config)
+    range_check.warn(examples, config.pixel_range)
     batches = Pipeline(examples, config, config.batch_size).passes(shuffle, augment)
     batches.class_names = list(examples.class_names)
     return batches

@@ -41,7 +41,8 @@ def _pairs(dataset: tf.data.Dataset, chunk: int) -> Iterator[tuple[np.ndarray, n
         yield from zip(first, second, strict=True)
 
 
-def _examples(split: Split, chunk: int) -> Iterator[Example]:
+def examples(split: Split, chunk: int) -> Iterator[Example]:
+    """Yields the examples in order, reading `chunk` at a time."""
     store = split.store
     if isinstance(store, StreamStore):
         count = 0
@@ -63,9 +64,11 @@ def _examples(split: Split, chunk: int) -> Iterator[Example]:
     assert split.labels is not None
     position = 0
     for record, image in _pairs(dataset, chunk):
-        if position < len(split) and record == split.records[position]:
+        if record == split.records[position]:
             yield Example(position, image, _classes(split.labels[position]))
             position += 1
+        if position == len(split):
+            return
 
 
 def map_examples(
@@ -83,8 +86,8 @@ def map_examples(
             return example, ValueError(str(error))  # Without the traceback, which holds pixels.
 
     size = int(np.clip(_CHUNK_BYTES / max(split.store.mean_bytes, 1), 1, _CHUNK_IMAGES))
-    examples, threads = _examples(split, size), min(machine.cores(), _MAX_THREADS)
-    chunks = iter(lambda: list(itertools.islice(examples, size)), [])
+    remaining, threads = examples(split, size), min(machine.cores(), _MAX_THREADS)
+    chunks = iter(lambda: list(itertools.islice(remaining, size)), [])
     with (
         concurrent.futures.ThreadPoolExecutor(threads) as pool,
         log.ProgressBar(f"{verb} {split.name}", len(split)) as bar,

@@ -33,8 +33,8 @@ def export(
         precision: For "litert": "float32", "float16", "int8" or "int8_dynamic".
         data: Images to check and calibrate on, labelled or not. By default, the run's own.
         check_images: Maximum number of images on which to compare with `predict`.
-        **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
-            the model's own; `class_names`, if it has none.
+        **settings: `image_size`, `resize_mode`, `eval_crop`, `eval_interpolation` or
+            `pixel_range`, to replace the model's own; `class_names`, if it has none.
 
     Returns:
         The object that `kcv-train export --json` prints, with the `path` written.

@@ -13,7 +13,7 @@ from PIL import Image
 from kcv_train.config import Config
 from kcv_train.data.images import headers
 from kcv_train.data.images.eval_transform import EvalTransform
-from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.images.pillow_decode import deep_values, open_image
 from kcv_train.data.images.views import View
 from kcv_train.data.pipeline.order import Order
 from kcv_train.data.splits import opening
@@ -57,8 +57,7 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
             raise
         records = np.arange(found.store.size)
         split, reason = Split(name, found.store, records, 0 * records, ("",)), str(error)
-    preprocessing = EvalTransform.of(Config(**classifier.preprocessing))
-    paths, rows = _copy(opening.sample(split, count), preprocessing, folder)
+    paths, rows = _copy(opening.sample(split, count), Config(**classifier.preprocessing), folder)
     if reason:
         return Sample(paths, reason=reason)
     labels = np.zeros((len(rows), len(classifier.class_names)), np.uint8)
@@ -68,15 +67,13 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
     return Sample(paths, labels if classifier.multi_label else labels.argmax(1))
 
 
-def _copy(
-    split: Split, preprocessing: EvalTransform, folder: pathlib.Path
-) -> tuple[list[str], np.ndarray]:
+def _copy(split: Split, config: Config, folder: pathlib.Path) -> tuple[list[str], np.ndarray]:
     """Returns the files written and their rows of labels, passing over damaged images."""
     paths, rows = [], []
     examples = Order(split, Config(), 1, len(split), False).once(tf.data.Dataset.range(1))
     for _, (data,), (row,) in examples.as_numpy_iterator():
         try:
-            data = _as_file(data, preprocessing)
+            data = _as_file(data, config)
         except ValueError:
             continue
         path = folder / hashlib.sha256(data).hexdigest()
@@ -89,16 +86,18 @@ def _copy(
     return paths, np.array(rows)
 
 
-def _as_file(data: bytes, preprocessing: EvalTransform) -> bytes:
+def _as_file(data: bytes, config: Config) -> bytes:
     """Returns a file in which `predict` and Pillow find the same pixels, or raises ValueError.
 
     `predict` decodes a large JPEG at a reduced scale, which is no fault of an export's. Such a
-    image is kept at that scale.
+    image is kept at that scale. Exports take 8 bits, so a deeper image is scaled.
     """
     if data.startswith(headers.RAW_MAGIC):
         return tf.io.encode_png(headers.unwrap_raw(data)).numpy()
+    if config.pixel_range and deep_values(data) is not None:
+        return tf.io.encode_png(np.asarray(open_image(data, None, config.pixel_range))).numpy()
     sides = np.array(open_image(data, at_least=1).info["full_size"][::-1], np.int32)
-    needed = View.headroom * preprocessing.resized(tf.constant(sides)).numpy()
+    needed = View.headroom * EvalTransform.of(config).resized(tf.constant(sides)).numpy()
     if not data.startswith(b"\xff\xd8") or (sides < 2 * needed).any():
         return data
     open_image(data, at_least=int(needed.min())).save(file := io.BytesIO(), "PNG", compress_level=1)

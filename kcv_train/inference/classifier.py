@@ -72,7 +72,7 @@ def from_metadata(model: keras.Model, metadata: dict[str, Any], **more: Any) -> 
         model,
         tuple(metadata["class_names"]),
         metadata["multi_label"],
-        {name: parse(name, metadata[name]) for name in PREPROCESSING},
+        {name: parse(name, metadata.get(name)) for name in PREPROCESSING},
         metadata.get("temperature", 1.0),
         metadata=metadata,
         **more,
@@ -120,7 +120,7 @@ def _saved_model(
     found: locate.Located, loaded: keras.Model | None, as_trained: bool
 ) -> keras.Model:
     """`loaded` is the file's model, if a `Run` holds it already."""
-    if found.metadata and not {"class_names", *PREPROCESSING} <= found.metadata.keys():
+    if found.metadata and not {"class_names", "image_size"} <= found.metadata.keys():
         raise UsageError(f"{found.path} was not trained as a classifier: it names no classes.")
     if found.remark:
         log.warn(found.remark)

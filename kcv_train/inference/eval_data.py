@@ -106,8 +106,9 @@ def _of_other(
     on_disk = isinstance(data, str)
     source = data if on_disk else "the data in memory"
     names = getattr(data, "class_names", None) or classifier.class_names
-    config = Config(class_names=None if on_disk else names, **reading)
-    of_run = ReadOptions.of(Config(**{k: v for k, v in classifier.settings.items() if k in LAYOUT}))
+    pixel_range = classifier.preprocessing["pixel_range"]
+    config = Config(class_names=None if on_disk else names, pixel_range=pixel_range, **reading)
+    of_run = ReadOptions.of(config.replace(**{k: classifier.settings.get(k) for k in LAYOUT}))
     given = {key: value for key, value in reading.items() if key in LAYOUT}
     options = of_run.for_other_data(data, classifier.class_names, **given)
     parts = detect.read(data, config, options, validates=not on_disk)

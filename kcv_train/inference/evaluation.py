@@ -37,8 +37,9 @@ def evaluate(
             run held images out of this data, those are its validation split.
         flip: Average the logits of each image and its mirror image.
         class_names: Names for the model's classes, in order, if it has none.
-        **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
-            the model's own; `data_format`, `label_base`, `max_damaged_fraction`, `backend`;
+        **settings: `image_size`, `resize_mode`, `eval_crop`, `eval_interpolation` or
+            `pixel_range`, to replace the model's own;
+            `data_format`, `label_base`, `max_damaged_fraction`, `backend`;
             `label_file`, `label_column` and the others that say where the labels are.
 
     Raises:
@@ -50,6 +51,7 @@ def evaluate(
     if from_hub and data is None:
         raise UsageError(f"Say what to score {model} on with `data`, such as --data photos/.")
     chosen = options.resolve("evaluate", batch_size=batch_size, class_names=class_names, **settings)
+    from kcv_train.data.check import range_check
     from kcv_train.data.pipeline.damage import Damage
     from kcv_train.data.splits import summary
     from kcv_train.inference import classifier, eval_data, scoring
@@ -66,6 +68,9 @@ def evaluate(
     seen = eval_data.seen(loaded, images)
     _warn_of_training_images(images, seen, from_hub)
 
+    range_check.warn(
+        images.split, loaded.preprocessing["pixel_range"], "pixel_range" in chosen.preprocessing
+    )
     damage = Damage(images.split, max_damaged)
     predictions = scoring.score(loaded, images.split, chosen.batch_size, flip, damage=damage)
     scores = metrics.measure(predictions, loaded.temperature)

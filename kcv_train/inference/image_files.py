@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from kcv_train.data.check import range_check
 from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.splits.types import Split
 from kcv_train.data.stores import image_tree
@@ -120,6 +121,7 @@ def outcomes(
     if not count:
         return
     split = Split("files", files.store, np.arange(count), np.zeros(count, np.int32), ("",))
+    range_check.warn(split, classifier.preprocessing["pixel_range"], given=False)
     damage = _Reasons(split)
     for batch in scoring.batches(classifier, split, batch_size, False, damage):
         for record, readable, logits in zip(

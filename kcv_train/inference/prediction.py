@@ -85,8 +85,8 @@ def predict(
         top: How many classes to give for each image.
         stream: Return an iterator, which holds only a few batches at a time, instead of a list.
         class_names: Names for the model's classes, in order, if it has none.
-        **settings: `image_size`, `resize_mode`, `eval_crop` or `eval_interpolation`, to replace
-            the model's own; `backend`.
+        **settings: `image_size`, `resize_mode`, `eval_crop`, `eval_interpolation` or
+            `pixel_range`, to replace the model's own; `backend`.
 
     Returns:
         A `Prediction` per file, in order. One that cannot be read has an `error` instead of `top`.

@@ -56,7 +56,7 @@ def config_of(classifier: Classifier) -> Config:
         settings["label_file"] = list(map(beside_data, settings["label_file"]))
     if settings.get("image_dir"):
         settings["image_dir"] = beside_data(settings["image_dir"])
-    return Config(**settings)
+    return Config(**settings, pixel_range=classifier.preprocessing["pixel_range"])
 
 
 def is_own(classifier: Classifier, data: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from kcv_train.data.images.pixel_range import PixelRange
 from kcv_train.data.splits.balance import class_counts
 from kcv_train.inference.outputs import Predictions
 from kcv_train.reporting import report_images, scores
@@ -57,15 +58,20 @@ def at_end(
     predictions: Predictions,
     temperature: float,
     temperature_note: str,
+    pixel_range: PixelRange | None = None,
 ) -> None:
     """Writes `report/validation.json`, from the best model. `metrics.csv` must be complete."""
     with log.warning_on_error("store the validation results for the report"):
-        stored = of_validation(split, predictions, temperature, temperature_note)
+        stored = of_validation(split, predictions, temperature, temperature_note, pixel_range)
         folder.write_report_data("validation", {"history": folder.history_digest(), **stored})
 
 
 def of_validation(
-    split: "Split", predictions: Predictions, temperature: float, temperature_note: str
+    split: "Split",
+    predictions: Predictions,
+    temperature: float,
+    temperature_note: str,
+    pixel_range: PixelRange | None,
 ) -> ReportData:
     """Returns the metrics and the examples to show, with their thumbnails."""
     found = scores.summarize(predictions, temperature)
@@ -74,7 +80,7 @@ def of_validation(
     thumbnails = {}
     with log.warning_on_error("read the validation images for the report"):
         labels = {record: predictions.labels[row] for record, row in rows.items()}
-        thumbnails = report_images.thumbnails(split, labels)
+        thumbnails = report_images.thumbnails(split, labels, pixel_range)
     for example in examples:
         record = int(predictions.records[example.pop("row")])
         example.update(name=split.store.describe(record), picture=thumbnails.get(record))

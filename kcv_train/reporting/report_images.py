@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.images.pixel_range import PixelRange
 
 if TYPE_CHECKING:
     from kcv_train.data.splits.types import Split
@@ -27,12 +28,15 @@ def thumbnail(image: Image.Image) -> dict[str, Any]:
     return {"jpeg": base64.b64encode(file.getvalue()).decode(), "tiny": tiny}
 
 
-def thumbnails(split: "Split", labels: dict[int, np.ndarray]) -> dict[int, dict[str, Any]]:
+def thumbnails(
+    split: "Split", labels: dict[int, np.ndarray], pixel_range: PixelRange | None = None
+) -> dict[int, dict[str, Any]]:
     """Returns a thumbnail for each readable record among the keys of `labels`."""
     found = {}
     for record, data in _stored(split, labels):
         try:
-            image = open_image(data, SIDE) if isinstance(data, bytes) else Image.fromarray(data)
+            is_file = isinstance(data, bytes)
+            image = open_image(data, SIDE, pixel_range) if is_file else Image.fromarray(data)
         except ValueError:
             continue
         found[record] = thumbnail(image)

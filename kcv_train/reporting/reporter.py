@@ -115,5 +115,6 @@ def _score(run: StoredRun) -> report_data.ReportData:
     note = (run.results or {}).get("temperature_note") or (
         "" if run.results else "A temperature is fitted when the run ends."
     )
-    found = report_data.of_validation(split, scoring.score(model, split), model.temperature, note)
+    predictions, pixel_range = scoring.score(model, split), model.preprocessing["pixel_range"]
+    found = report_data.of_validation(split, predictions, model.temperature, note, pixel_range)
     return {**found, "sampled_from": total if total > len(split) else None}

@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 
 from kcv_train.config import Config
-from kcv_train.data.check import duplicates
+from kcv_train.data.check import duplicates, range_check
 from kcv_train.data.check.findings import Entry, Findings
 from kcv_train.data.check.image_scan import ImageScan
 from kcv_train.data.splits import classes, summary
@@ -38,7 +38,7 @@ def check(config: Config) -> Findings:
     except UsageError as error:
         run = None
         errors.append(str(error))
-    scan = ImageScan(stored)
+    scan = ImageScan(stored, config.pixel_range)
     members = {name: scan.within(name) for name in stored}
     used = dict(members)
     if run and "validation" not in stored:
@@ -77,7 +77,10 @@ def check(config: Config) -> Findings:
         summary=lines,
         reading_warnings=reading_warnings,
         notes=notes,
-        warnings=class_warnings(scan.class_names, counts),
+        warnings=[
+            *range_check.of_split(next(iter(stored.values())), config.pixel_range),
+            *class_warnings(scan.class_names, counts),
+        ],
         errors=errors,
     )
 
@@ -138,12 +141,13 @@ def _leaks(
     return list(zip(entries, scan.entries(copies[group_ids[leaked]]), strict=True))
 
 
-def quick_check(splits: Splits) -> list[str]:
-    """Logs what can be told about a run's data without reading an image; returns the warnings."""
+def quick_check(splits: Splits, config: Config) -> list[str]:
+    """Logs what can be told about a run's data from a few of its images; returns the warnings."""
     train, validation = splits.train, splits.validation
     present = splits.by_name()
     counts = {name: n for name, split in present.items() if (n := class_counts(split)) is not None}
-    warnings = class_warnings(train.class_names, counts)
+    warnings = range_check.of_split(train, config.pixel_range)
+    warnings += class_warnings(train.class_names, counts)
     # Counting the records of shards leaves a key for the content of each.
     if isinstance(train.store, ScannedStore) and isinstance(validation.store, ScannedStore):
         trained = np.sort(train.store.keys()[train.records])

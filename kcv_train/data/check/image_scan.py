@@ -1,5 +1,6 @@
 """Decodes every image of a dataset once, and keeps a few hundred bytes about each."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ from kcv_train.data import parallel
 from kcv_train.data.check import duplicates
 from kcv_train.data.check.findings import Entry
 from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.images.pixel_range import PixelRange
 from kcv_train.data.splits.types import Split
 
 #: The most that a channel may vary in a blank image.
@@ -29,10 +31,13 @@ _ROW = np.dtype(
 )
 
 
-def _measure(example: parallel.Example) -> tuple[int, int, int, bool, np.ndarray]:
+def _measure(
+    pixel_range: PixelRange | None, example: parallel.Example
+) -> tuple[int, int, int, bool, np.ndarray]:
     """Returns the fields of a row, from the digest on."""
     if isinstance(example.image, bytes):
-        content, image = example.image, open_image(example.image, duplicates.DECODED_SIDE)
+        content = example.image
+        image = open_image(content, duplicates.DECODED_SIDE, pixel_range)
     else:
         content = repr(example.image.shape).encode() + example.image.tobytes()
         image = Image.fromarray(example.image)
@@ -58,14 +63,15 @@ class ImageScan:
         unreadable: The other images, with the reason.
     """
 
-    def __init__(self, splits: Mapping[str, Split]) -> None:
+    def __init__(self, splits: Mapping[str, Split], pixel_range: PixelRange | None) -> None:
         self._names, self._splits = list(splits), list(splits.values())
         self.class_names = self._splits[0].class_names
         self.unreadable: list[tuple[Entry, str]] = []
         rows, count = np.empty(sum(map(len, self._splits)), _ROW), 0
         numbers: dict[tuple[int, ...], int] = {}
+        measure = functools.partial(_measure, pixel_range)
         for index, split in enumerate(self._splits):
-            for example, measured in parallel.map_examples(split, _measure, "Checking"):
+            for example, measured in parallel.map_examples(split, measure, "Checking"):
                 if isinstance(measured, ValueError):
                     entry = self._entry(index, example.position, example.classes)
                     self.unreadable.append((entry, str(measured)))

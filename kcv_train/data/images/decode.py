@@ -14,6 +14,7 @@ import tensorflow as tf
 from kcv_train.data.images import headers
 from kcv_train.data.images.headers import Kind
 from kcv_train.data.images.pillow_decode import BACKGROUND, open_image
+from kcv_train.data.images.pixel_range import PixelRange
 from kcv_train.data.images.views import View, WholeView
 from kcv_train.data.tf_helpers import plain, take_rows
 from kcv_train.runtime import machine
@@ -39,7 +40,11 @@ def decode_image(data: tf.Tensor) -> tf.Tensor:
 
 
 def decode_batches(
-    batches: _Dataset, view: View, report: Callable[[int, str], None], threads: int | None = None
+    batches: _Dataset,
+    view: View,
+    report: Callable[[int, str], None],
+    threads: int | None = None,
+    pixel_range: PixelRange | None = None,
 ) -> _Dataset:
     """Maps batches of (records, files, draws, rest) to (images, good, rest), row for row.
 
@@ -55,11 +60,15 @@ def decode_batches(
             return view.finish_batch(images, draws), records >= 0, rest
 
         return batches.map(finish_all, min(threads, 8), True)
-    return _decode_files(batches, view, report, threads)
+    return _decode_files(batches, view, report, threads, pixel_range)
 
 
 def _decode_files(
-    batches: _Dataset, view: View, report: Callable[[int, str], None], threads: int
+    batches: _Dataset,
+    view: View,
+    report: Callable[[int, str], None],
+    threads: int,
+    pixel_range: PixelRange | None,
 ) -> _Dataset:
     finish = tf.function(view.finish, autograph=False)
     count = batches.element_spec[0].shape[0]
@@ -75,7 +84,7 @@ def _decode_files(
 
     def open_or_report(record: np.int64, data: bytes) -> np.ndarray:
         try:
-            return np.asarray(open_image(data))
+            return np.asarray(open_image(data, None, pixel_range))
         except ValueError as error:
             report(int(record), str(error))
             return np.zeros((0, 0, 3), np.uint8)
@@ -110,6 +119,8 @@ def _decode_files(
             return tf.cond(tf.size(done) == count, all_decoded, retry)
 
         found = headers.read(files)
+        if pixel_range:
+            found = found._replace(kinds=tf.where(found.is_deep, int(Kind.NONE), found.kinds))
         plans, targets = _plan(found, view, draws)
         rows = _Dataset.from_tensor_slices((tf.range(count), files, plans, targets, draws))
         # A graph cannot catch an error. Failures are dropped, then found missing by their row.

@@ -33,6 +33,7 @@ class Headers(NamedTuple):
     sizes: tf.Tensor  # int32 [N, 2]: height and width as stored.
     orientations: tf.Tensor  # int32 [N]: EXIF's 1 to 8.
     has_end_marker: tf.Tensor  # bool [N]: whether the last bytes are a JPEG's end marker.
+    is_deep: tf.Tensor  # bool [N]: whether it is a PNG of 16 bits.
 
 
 def wrap_raw(pixels: tf.Tensor) -> tf.Tensor:
@@ -77,6 +78,7 @@ def read(files: tf.Tensor) -> Headers:
         sizes=tf.cast(tf.where(native[:, None], sizes, 1), tf.int32),
         orientations=_orientations(files, lengths, exif_at),
         has_end_marker=_text(files, lengths, tf.maximum(lengths - 2, 0), 2) == b"\xff\xd9",
+        is_deep=png & (head[:, 24] == 16),
     )
 
 

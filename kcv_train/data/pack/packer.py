@@ -13,6 +13,7 @@ import numpy as np
 
 from kcv_train.config import Config
 from kcv_train.data import parallel
+from kcv_train.data.check import range_check
 from kcv_train.data.pack import tfrecord_writer
 from kcv_train.data.pack.transcode import transcode
 from kcv_train.data.sources.tfrecord import MANIFEST, MANIFEST_VERSION
@@ -87,6 +88,9 @@ def pack(
         "seed": config.seed,
         "splits": {},
     }
+    if pixel_range := largest.store.scaled_from or config.pixel_range:
+        manifest["pixel_range"] = pixel_range
+    range_check.warn(largest, config.pixel_range)
     try:
         fs.make_writable(output, "output")
         for path in leftovers:
@@ -139,7 +143,7 @@ def _pack_split(
 ) -> None:
     scratch = None if fs.is_remote(output) else output
     with contextlib.closing(_Shuffler(scratch, np.random.default_rng(config.seed))) as shuffler:
-        skipped = _convert(split, shuffler, manifest["max_side"], config.max_damaged_fraction)
+        skipped = _convert(split, shuffler, manifest["max_side"], config)
         count = min(shards or -(-shuffler.bytes // _SHARD_BYTES), shuffler.count)
         stem = re.sub(r"[^\w-]", "_", split.name)
         sizes = {
@@ -160,16 +164,17 @@ def _pack_split(
 
 
 def _convert(
-    split: Split, shuffler: _Shuffler, max_side: int | None, limit: float
+    split: Split, shuffler: _Shuffler, max_side: int | None, config: Config
 ) -> list[dict[str, str]]:
     """Gives the shuffler a record for each readable image, and returns the others."""
 
     def record(example: parallel.Example) -> bytes:
-        image, size = transcode(example.image, max_side)
+        image, size = transcode(example.image, max_side, config.pixel_range)
         filename = parallel.where(split, example.position).rpartition("/")[2]
         return tfrecord_writer.example(image, size, example.classes, split.class_names, filename)
 
     skipped: list[dict[str, str]] = []
+    limit = config.max_damaged_fraction
     for example, result in parallel.map_examples(split, record, "Reading"):
         if not isinstance(result, ValueError):
             shuffler.add(result)

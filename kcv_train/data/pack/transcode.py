@@ -7,6 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from kcv_train.data.images.pillow_decode import open_image
+from kcv_train.data.images.pixel_range import PixelRange
 
 _JPEG_QUALITY = 95
 _JPEG_MAX_SIDE = 65_500
@@ -30,7 +31,7 @@ def _can_keep_bytes(data: bytes, max_side: int | None) -> bool:
 
 def _is_lossy(data: bytes) -> bool:
     lossy_webp = data[8:12] == b"WEBP" and b"VP8L" not in data
-    return data.startswith(b"\xff\xd8") or lossy_webp or data[4:11] == b"ftypavi"
+    return data.startswith(b"\xff\xd8") or lossy_webp or data[4:8] == b"ftyp"  # AVIF or HEIC.
 
 
 def _shrink(image: Image.Image, max_side: int | None) -> Image.Image:
@@ -42,7 +43,9 @@ def _shrink(image: Image.Image, max_side: int | None) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def transcode(stored: bytes | np.ndarray, max_side: int | None) -> tuple[bytes, tuple[int, int]]:
+def transcode(
+    stored: bytes | np.ndarray, max_side: int | None, pixel_range: PixelRange | None = None
+) -> tuple[bytes, tuple[int, int]]:
     """Returns a file with no side above `max_side`, and its width and height.
 
     An ordinary JPEG or PNG that is small enough keeps its bytes. Otherwise a lossy format becomes a
@@ -56,7 +59,7 @@ def transcode(stored: bytes | np.ndarray, max_side: int | None) -> tuple[bytes, 
     elif _can_keep_bytes(stored, max_side):
         return stored, open_image(stored, at_least=1).info["full_size"]
     else:
-        image, lossy = open_image(stored, max_side and 2 * max_side), _is_lossy(stored)
+        image, lossy = open_image(stored, max_side and 2 * max_side, pixel_range), _is_lossy(stored)
     image, file = _shrink(image, max_side), io.BytesIO()
     if lossy and max(image.size) <= _JPEG_MAX_SIDE:
         image.save(file, "JPEG", quality=_JPEG_QUALITY, subsampling="4:4:4")

@@ -234,7 +234,8 @@ class Pipeline:
         )
 
     def _decode(self, batches: _Dataset, view: View) -> _Dataset:
-        return decode_batches(batches, view, self.damage.report, self._config.data_threads)
+        threads, pixel_range = self._config.data_threads, self._config.pixel_range
+        return decode_batches(batches, view, self.damage.report, threads, pixel_range)
 
     @functools.cached_property
     def _cached_whole(self) -> Split:
@@ -262,6 +263,8 @@ class Pipeline:
                 self.damage.check()
                 yield from batch.numpy()
 
+        if self._config.pixel_range:
+            variant += f" of {self._config.pixel_range}"
         return cache.cached(self._split, self._config.cache, variant, raw_files)
 
 

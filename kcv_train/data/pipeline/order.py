@@ -147,7 +147,8 @@ class Order:
     def _stream_pass(self, epoch: tf.Tensor) -> _Dataset:
         store, records = self.split.store, self.split.records
         assert isinstance(store, StreamStore)
-        mine = np.zeros(records.max(initial=-1) + 1, bool)
+        # Asking for one more lets the store notice that the stream goes on.
+        mine = np.zeros(records.max(initial=-1) + 2, bool)
         mine[records[self.host :: self.hosts]] = True
         examples = store.read_pass().take(len(mine)).enumerate()
         examples = examples.filter(plain(lambda record, _: tf.gather(mine, record)))

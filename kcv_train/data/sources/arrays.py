@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kcv_train.data.images.pixel_range import PixelRange
 from kcv_train.data.splits.stored import Labels, Part, content_key
 from kcv_train.data.splits.types import IndexedStore
 from kcv_train.data.stores import reading
@@ -14,24 +15,26 @@ from kcv_train.errors import UsageError
 from kcv_train.utils import log
 
 
-def pixel_scale(low: float, high: float, is_float: bool, origin: str) -> float:
-    """Returns the factor that takes pixels with this range to 0-255."""
+def range_of(low: float, high: float, is_float: bool, origin: str) -> PixelRange:
+    """Returns the values of black and white for pixels that lie between these."""
     if not -0.001 <= low <= high <= 255.5:
         raise UsageError(
             f"{origin} has pixels from {low:g} to {high:g}. Give them from 0 to 255 or from 0 to "
-            "1, not normalised: the model does that."
+            "1, not normalised: the model does that. For a sensor's own values, give `pixel_range`."
         )
     if is_float and high <= 1.001:
         log.info(f"{origin} has pixels from 0 to 1; they are multiplied by 255.")
-        return 255.0
-    return 1.0
+        return 0, 1
+    return 0, 255
 
 
-def to_rgb(pixels: tf.Tensor, scale: float) -> tf.Tensor:
+def to_rgb(pixels: tf.Tensor, pixel_range: PixelRange) -> tf.Tensor:
     """Returns uint8 RGB from pixels whose last axis is grey, RGB, or RGBA shown on white."""
     if pixels.dtype != tf.uint8 or pixels.shape[-1] == 4:
-        values = tf.cast(pixels, tf.float32) * scale
+        black, white = (0, 255) if pixels.dtype == tf.uint8 else pixel_range
+        values = (tf.cast(pixels, tf.float32) - black) * (255 / (white - black))
         if pixels.shape[-1] == 4:
+            values = tf.clip_by_value(values, 0, 255)
             values = 255 + (values[..., :3] - 255) * values[..., 3:] / 255
         pixels = tf.saturate_cast(tf.round(values), tf.uint8)
     return tf.concat([pixels] * 3, -1) if pixels.shape[-1] == 1 else pixels
@@ -40,12 +43,12 @@ def to_rgb(pixels: tf.Tensor, scale: float) -> tf.Tensor:
 class ArrayStore(IndexedStore):
     """An array of count x height x width x channels. It is not copied, so it may be mapped."""
 
-    def __init__(self, images: np.ndarray, origin: str) -> None:
-        self._images, self._origin, self._scale = images, origin, 1.0
+    def __init__(self, images: np.ndarray, origin: str, pixel_range: PixelRange | None) -> None:
+        self._images, self._origin, self._range = images, origin, pixel_range or (0, 255)
         self.mean_bytes = 3.0 * images.shape[1] * images.shape[2]
-        if images.dtype != np.uint8:
+        if images.dtype != np.uint8 and not pixel_range:
             is_float = images.dtype.kind in "fb"
-            self._scale = pixel_scale(float(images.min()), float(images.max()), is_float, origin)
+            self._range = range_of(float(images.min()), float(images.max()), is_float, origin)
 
     def describe(self, record: int) -> str:
         return f"{self._origin}, image {record}"
@@ -66,7 +69,7 @@ class ArrayStore(IndexedStore):
 
     def read(self, records: tf.data.Dataset) -> tf.data.Dataset:
         def convert(record: tf.Tensor, pixels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return record, to_rgb(pixels, self._scale)
+            return record, to_rgb(pixels, self._range)
 
         spec = tf.TensorSpec(self._images.shape[1:], self._images.dtype)
         return (
@@ -91,7 +94,7 @@ def _labels(labels: np.ndarray, origin: str) -> Labels:
     return Labels.of(labels)
 
 
-def read(images: Any, labels: Any, origin: str) -> Part:
+def read(images: Any, labels: Any, origin: str, pixel_range: PixelRange | None) -> Part:
     try:
         images, labels = np.asarray(images), np.atleast_1d(labels)
     except ValueError:
@@ -110,5 +113,5 @@ def read(images: Any, labels: Any, origin: str) -> Part:
         )
     if len(labels) != len(images):
         raise UsageError(f"{origin} has {len(images):,} images but {len(labels):,} labels.")
-    store = ArrayStore(images, origin)
+    store = ArrayStore(images, origin, pixel_range)
     return Part(store, len(images), _labels(labels, origin), store.keys)

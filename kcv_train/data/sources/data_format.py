@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from kcv_train.config import LAYOUT, Config
+from kcv_train.data.images.pixel_range import PixelRange
 from kcv_train.data.splits.stored import Part
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs
@@ -17,8 +18,9 @@ class ReadOptions:
 
     Attributes:
         classes: The class names, if they are known from elsewhere.
-        inherited: Whether the settings were given for other data, such as the training data for
-            the validation data. Those that do not fit this data are then ignored.
+        pixel_range: For formats that store pixels, not image files.
+        inherited: The settings that were given for other data, such as the training data for
+            the validation data. Those that do not fit this data are ignored.
     """
 
     label_file: tuple[str, ...] | None = None
@@ -30,12 +32,13 @@ class ReadOptions:
     label_pattern: str | None = None
     encoding: str | None = None
     classes: tuple[str, ...] = ()
+    pixel_range: PixelRange | None = None
     inherited: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, config: Config) -> "ReadOptions":
         settings = {name: getattr(config, name) for name in LAYOUT}
-        return cls(**settings, classes=config.class_names or ())
+        return cls(**settings, classes=config.class_names or (), pixel_range=config.pixel_range)
 
     def for_other_data(self, data: Any, classes: Sequence[str], **given: Any) -> "ReadOptions":
         """Returns these options as inherited ones, with those `given` for the other data itself."""

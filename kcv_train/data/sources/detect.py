@@ -173,13 +173,10 @@ def _described(parts: dict[str, Part], source: str, unused: Sequence[str] = ()) 
 
 def _read_memory(data: Any, split: str, config: Config) -> dict[str, Part]:
     if isinstance(data, tf.data.Dataset):
-        trains = split == "train"
-        size = config.num_examples if trains else None
-        base = config.label_base or 0
-        return {split: stream.read(data, config.class_names, base, size, count=not trains)}
+        return {split: stream.read(data, config, trains=split == "train")}
     if isinstance(data, tuple | list) and len(data) == 2:
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in data):
-            return {split: arrays.read(data[0], data[1], f"The {split} array")}
+            return {split: arrays.read(data[0], data[1], f"The {split} array", config.pixel_range)}
         data = dict(zip(("train", "test"), data, strict=True))  # As `keras.datasets` gives them.
     if not isinstance(data, Mapping) or not data:
         raise UsageError(

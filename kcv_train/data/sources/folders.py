@@ -157,7 +157,8 @@ def _one_named_split(root: str, split: str, path: str, others: list[str]) -> Lay
         return Layout(root, {"train": root, split: path}, [name])
     others = [each for each in others if not names.means_storage(each)]
     alike = [each for each in others if inner & _subfolders(fs.join(root, each))]
-    if sum(has_images(fs.join(root, each)) for each in others) > 1:
+    flat = sum(has_images(fs.join(root, each)) for each in others)
+    if flat > 1 or (flat and has_images(path) and len(inner) < 2):
         is_class = True
     elif len(others) > 1:  # A split has most of the images.
         theirs = sum(_count(fs.join(root, each), 10**5) for each in others)

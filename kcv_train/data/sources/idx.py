@@ -78,7 +78,9 @@ def read(path: str, options: ReadOptions) -> dict[str, Part]:
         if found.setdefault(split, file) != file:
             raise UsageError(f"{found[split]} and {file} are both a {split} split. Give one file.")
     return {
-        split: arrays.read(read_array(file), read_array(_labels_beside(file)), file)
+        split: arrays.read(
+            read_array(file), read_array(_labels_beside(file)), file, options.pixel_range
+        )
         for split, file in found.items()
     }
 

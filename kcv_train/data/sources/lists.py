@@ -159,7 +159,7 @@ def _read_list(listed: ImageList, found: _RowLabels) -> dict[str, Part]:
     for split, rows in _rows_by_split(listed, found.rows, multi_label).items():
         finder = listed.finder(rows, split)
         files = StringList(finder.name(listed.images.cells[row]) for row in rows)
-        labels = [found.rows[row] for row in rows]
+        labels = found.rows if len(rows) == len(found.rows) else [found.rows[at] for at in rows]
         if repeats := _repeats(files):
             if options.label_separator not in (None, WHOLE):
                 files, labels = _merged(files, labels)

@@ -6,18 +6,29 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from kcv_train.config import Config
 from kcv_train.data.sources import arrays
 from kcv_train.data.splits.stored import Labels, Part
 from kcv_train.data.splits.types import StreamStore
 from kcv_train.errors import UsageError
+from kcv_train.utils import log
 
 #: Examples looked at to learn the range of the pixels and the kind of label.
 _SAMPLE = 128
 
 
 class DatasetStore(StreamStore):
-    def __init__(self, dataset: tf.data.Dataset, size: int, names: Sequence[str], base: int):
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        size: int,
+        names: Sequence[str],
+        config: Config,
+        endless: bool,
+    ):
+        base = config.label_base or 0
         self._dataset, self._size, self._names, self._base = dataset, size, names, base
+        self._expects_end = not endless
         sample = dataset.take(min(size, _SAMPLE)).as_numpy_iterator()
         measures, labels = [], []
         for image, label in sample:
@@ -30,7 +41,9 @@ class DatasetStore(StreamStore):
             raise UsageError("The tf.data.Dataset is empty.")
         sizes, lows, highs = np.array(measures, float).T
         is_float = dataset.element_spec[0].dtype.is_floating
-        self._scale = arrays.pixel_scale(lows.min(), highs.max(), is_float, "The tf.data.Dataset")
+        self._range = config.pixel_range or arrays.range_of(
+            lows.min(), highs.max(), is_float, "The tf.data.Dataset"
+        )
         self.mean_bytes = max(1.0, float(sizes.mean()))
         self._flags = any(len(label) != 1 for label in labels)
         self.multi_label = self._flags and any(label.sum() != 1 for label in labels)
@@ -59,7 +72,7 @@ class DatasetStore(StreamStore):
             if image.shape[-1] is None:
                 grey = tf.shape(image)[-1] == 1
                 image = tf.ensure_shape(tf.tile(image, [1, 1, 3 if grey else 1]), [None, None, 3])
-            image = arrays.to_rgb(image, self._scale)
+            image = arrays.to_rgb(image, self._range)
         label = tf.cast(label, tf.int32)
         if self.multi_label:
             return image, tf.cast(tf.reshape(label, [len(self._names)]), tf.uint8)
@@ -73,7 +86,24 @@ class DatasetStore(StreamStore):
 
     def read_pass(self) -> tf.data.Dataset:
         whole = tf.data.experimental.assert_cardinality(self._size)
-        return self._dataset.take(self._size).apply(whole).map(self._convert)
+        examples = self._dataset.take(self._size + 1).enumerate().filter(self._is_declared)
+        return examples.apply(whole).map(lambda _, example: self._convert(*example))
+
+    def _is_declared(self, position: tf.Tensor, _: object) -> tf.Tensor:
+        def surplus() -> tf.Tensor:
+            return tf.reshape(tf.numpy_function(self._warn_of_surplus, [], tf.bool), [])
+
+        return tf.cond(position < self._size, lambda: tf.constant(True), surplus)
+
+    def _warn_of_surplus(self) -> bool:
+        """Only warns, since a generator may be endless without saying so."""
+        if self._expects_end:
+            self._expects_end = False
+            log.warn(
+                f"The tf.data.Dataset has more examples than `num_examples`, {self._size:,}. Each "
+                "epoch starts it again and leaves the rest out. Give its true length."
+            )
+        return False
 
 
 def _examples(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -97,25 +127,26 @@ def _examples(dataset: tf.data.Dataset) -> tf.data.Dataset:
     )
 
 
-def read(
-    dataset: tf.data.Dataset, names: Sequence[str] | None, base: int, size: int | None, count: bool
-) -> Part:
-    """Reads a dataset of `size` examples. If `count`, one pass may be spent to learn that size."""
-    names = names or getattr(dataset, "class_names", None)
+def read(dataset: tf.data.Dataset, config: Config, trains: bool) -> Part:
+    """Training data must know its length or be told it. Other data is counted in one pass."""
+    size, base = config.num_examples if trains else None, config.label_base or 0
+    names = config.class_names or getattr(dataset, "class_names", None)
     if not names:
         raise UsageError("A tf.data.Dataset does not name its classes. Give `class_names`.")
     examples = _examples(dataset)
     known = int(examples.cardinality())
     endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
-    if known < 0 and size is None and count and not endless:
+    if known < 0 and size is None and not trains and not endless:
         known = sum(1 for _ in examples)
     if size is None and known < 0:
-        fix = "Do not repeat it." if count else "Give `num_examples`."
+        fix = "Give `num_examples`." if trains else "Do not repeat it."
         raise UsageError(f"The tf.data.Dataset does not say how many examples it has. {fix}")
     if size is not None and 0 <= known != size:
         raise UsageError(f"`num_examples` is {size:,}, but the tf.data.Dataset has {known:,}.")
     size = known if size is None else size
-    store = DatasetStore(examples, size, names, base)
+    if endless:
+        log.info(f"The tf.data.Dataset is endless: each epoch takes its first {size:,} examples.")
+    store = DatasetStore(examples, size, names, config, endless)
     # A stream's labels are not known; these say only what kind they are.
     labels = Labels(np.arange(len(names)) + base, np.ones(0) if store.multi_label else None)
     return Part(store, size, labels.declare(names, base), None)

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from kcv_train.config import parse
 from kcv_train.data.sources.data_format import DataFormat, ReadOptions
 from kcv_train.data.splits.names import canonical_split
 from kcv_train.data.splits.stored import Labels, Part, content_key
@@ -245,6 +246,7 @@ def _read_packed(folder: str) -> dict[str, Part]:
             raise UsageError(f"{folder} is an incomplete pack. Run `kcv-train pack` again.")
         names, multi_label = list(map(str, manifest["class_names"])), manifest["multi_label"]
         listed = {name: dict(split["shards"]) for name, split in manifest["splits"].items()}
+        scaled_from = parse("pixel_range", manifest.get("pixel_range"))
     except (KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Run `kcv-train pack` again.") from None
     parts = {}
@@ -252,6 +254,7 @@ def _read_packed(folder: str) -> dict[str, Part]:
         if any(sizes.values()):
             files = [fs.join(folder, shard) for shard in sizes]
             part = read_shards(files, [_IMAGENET_KEYS], list(sizes.values()), multi_label)
+            part.store.scaled_from = scaled_from
             labels = part.labels.declare(names, first=1)
             parts[canonical_split(name)] = dataclasses.replace(part, labels=labels)
     return parts

@@ -16,6 +16,8 @@ class Store(abc.ABC):
 
     #: Mean encoded size of an image, to keep shuffle buffers and caches within their bounds.
     mean_bytes: float
+    #: The `pixel_range` that has been applied to the stored images, as by `pack`.
+    scaled_from: tuple[float, float] | None = None
 
     @abc.abstractmethod
     def describe(self, record: int) -> str:

@@ -37,7 +37,8 @@ class FileStore(IndexedStore):
     """A file per image. `names` are relative to `root`, or absolute."""
 
     def __init__(self, root: str, names: Iterable[str]) -> None:
-        self._root, self._names = root.removesuffix("/") + "/", StringList(names)
+        self._root = root.removesuffix("/") + "/"
+        self._names = names if isinstance(names, StringList) else StringList(names)
         self.size = len(self._names)
         self._remote = self.size > 0 and is_remote(self.describe(0))
         count = _SIZED_REMOTE_FILES if self._remote else _FINGERPRINTED_FILES

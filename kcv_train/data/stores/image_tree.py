@@ -30,7 +30,9 @@ def is_image(folder: str, name: str) -> bool:
         return False
     start = fs.head(path, 12)
     return (
-        start.startswith(_MAGIC) or start[8:] == b"WEBP" or start[:2] + start[6:10] == b"BM\0\0\0\0"
+        start.startswith(_MAGIC)
+        or start[8:] in (b"WEBP", b"heic", b"avif")
+        or start[:2] + start[6:10] == b"BM\0\0\0\0"
     )
 
 

@@ -51,10 +51,12 @@ def attachments(metadata: dict[str, Any], precision: str = "float32") -> dict[st
         "multi_label": metadata["multi_label"],
         "precision": precision,
         "built_in": {
-            **{name: metadata[name] for name in PREPROCESSING},
+            **{name: metadata[name] for name in PREPROCESSING if name != "pixel_range"},
             "temperature": metadata.get("temperature", 1.0),
         },
     }
+    if metadata.get("pixel_range"):  # Whoever decodes a deep image scales this to 0-255.
+        description["pixel_range"] = metadata["pixel_range"]
     return {
         file_names.EXPORT: json.dumps(description, indent=1),
         "labels.txt": "".join(" ".join(name.splitlines()) + "\n" for name in names),

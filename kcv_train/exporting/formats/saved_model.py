@@ -31,7 +31,7 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    names = list(job.metadata["class_names"])
+    names, pixel_range = list(job.metadata["class_names"]), job.metadata.get("pixel_range")
     preprocess = tf.function(
         stages.preprocessing, input_signature=[serving.IMAGES], autograph=False
     )
@@ -51,7 +51,7 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
     @tf.function(input_signature=[_FILES], autograph=False)
     def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
         inputs = tf.map_fn(
-            lambda data: preprocess(decode_portable.decode(data)[None])[0],
+            lambda data: preprocess(decode_portable.decode(data, pixel_range)[None])[0],
             image_bytes,
             fn_output_signature=tf.TensorSpec(stages.network.input_shape[1:]),
         )

@@ -79,7 +79,7 @@ def test_finds_each_planted_fault_and_nothing_else(clean, capsys):
         assert name in findings.text()
     assert snapshot(clean) == before
     output = capsys.readouterr()
-    assert output == ("", "")
+    assert output.out == "" and output.err.splitlines() == findings.summary
 
 
 def test_a_class_that_training_lacks_is_an_error_in_a_full_report(clean):
@@ -164,7 +164,7 @@ def test_quick_check_logs_counts_imbalance_and_thin_classes(tmp_path, capsys):
     fill(tmp_path, {"train/big": 12, "train/small": 3, "val/big": 2})
     splits = open_splits(Config(data=str(tmp_path)))
     shutil.rmtree(tmp_path)
-    quick_check(splits)
+    quick_check(splits, Config())
     said = capsys.readouterr().err
     assert "15 train, 2 validation images; 2 classes" in said
     assert "4.0 to 1: big has 12 training images and small has 3" in said
@@ -181,7 +181,7 @@ def test_both_checks_see_a_leak_between_gzipped_shards(tmp_path, capsys):
         tfrecord_writer.write_shard(str(tmp_path), shard.name, examples)
         shard.write_bytes(gzip.compress(shard.read_bytes()))
     config = Config(data=str(tmp_path))
-    quick_check(open_splits(config))
+    quick_check(open_splits(config), config)
     assert "3 of the validation images" in capsys.readouterr().err
     pairs = [(leak.path[-8:], copy.path.split(", ")[1]) for leak, copy in check(config).leaks]
     assert pairs == [(f"record {n}", f"record {9 + n}") for n in range(3)]

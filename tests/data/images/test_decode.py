@@ -57,7 +57,7 @@ def evaluated(files, **settings):
 @pytest.fixture
 def pillow_calls(monkeypatch):
     calls = []
-    monkeypatch.setattr(decode, "open_image", lambda data: calls.append(data) or open_image(data))
+    monkeypatch.setattr(decode, "open_image", lambda *a: calls.append(a[0]) or open_image(*a))
     return calls
 
 

@@ -165,13 +165,13 @@ def test_missing_files_are_damage_and_unlabelled_rows_are_named(read, capsys):
     ("text", "message"),
     [
         ("", "is empty"),
-        ("im/a.png\n", "no two columns"),
+        ("im/a.png\n", "no labels beside its images"),
         ("file,label\n", "lists no images"),
-        ("file,width,height\nim/a.png,3,4\n", "columns file, width, height. Name one `label`"),
+        ("file,width,height\nim/a.png,3,4\n", "no labels beside its images"),
         ("file,label,Label\nim/a.png,x,y\n", "two columns named `label`"),
         ("file,label\nim/a.png,x\nim/a.png,big, red\n", "line 3 has 3 cells"),
         ('file,label\nim/a.png,"x\nim/a.png,y\n', "line 3.*quote that is not closed"),
-        ("file,label\nother/a.png,x\n", "other/a.png is the first"),
+        ("file,label\nother/z.png,x\n", "other/z.png is the first"),
         ('{"file": "im/a.png", "label": 1}\n{"file": "im/', "line 2 is not valid JSON"),
     ],
 )

@@ -53,9 +53,11 @@ class ClassifierWorkload(Workload):
     def __init__(self, code: UserCode, config: Config, hosts: Hosts, devices: Devices) -> None:
         require_callbacks(code.callbacks, not learning_rate.on_plateau(config))
         self._code, self._hosts, self._devices = code, hosts, devices
-        self.config = config = model_settings.resolve(config, code.model)
+        config = model_settings.resolve(config, code.model)
         self.splits = splits = open_splits(config)
-        self._findings = quick_check(splits)
+        pixel_range = config.pixel_range or splits.train.store.scaled_from
+        self.config = config = config.replace(pixel_range=pixel_range)
+        self._findings = quick_check(splits, config)
         self._named = {"train": splits.train, "validation": splits.validation}
         self.damage = {
             k: Damage(split, config.max_damaged_fraction) for k, split in self._named.items()
@@ -243,7 +245,14 @@ class ClassifierWorkload(Workload):
         )
         fs.write(job.folder.path(file_names.BEST_MODEL), best)
         if job.config.report:
-            report_data.at_end(job.folder, self.splits.validation, predictions, temperature, why)
+            report_data.at_end(
+                job.folder,
+                self.splits.validation,
+                predictions,
+                temperature,
+                why,
+                job.config.pixel_range,
+            )
         return {"best": metadata["metrics"], "temperature": temperature, "temperature_note": why}
 
     def final_model(self, job: Job) -> Callable[[], keras.Model]:
