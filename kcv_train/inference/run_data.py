@@ -71,11 +71,10 @@ def is_own(classifier: Classifier, data: Any) -> bool:
 def name_in_run(classifier: Classifier, split: Split) -> str | None:
     """Returns "train" or "validation" if this is exactly that split of the run."""
     known = classifier.trained_on
+    if split.labels is None:  # A stream's identity is only its size.
+        return None
     alike = [name for name, each in known.items() if each["examples"] == len(split)]
-    # A stream's identity is only its size.
-    return next(
-        (r for r in alike if split.labels is not None and known[r] == identity(split)), None
-    )
+    return next((name for name in alike if record.same_split(known[name], identity(split))), None)
 
 
 def divided(whole: Split, part: Part, fraction: float) -> dict[str, Split]:

@@ -8,11 +8,11 @@ from typing import Any
 
 from kcv_train.errors import UsageError
 from kcv_train.reporting.report_data import ReportData
-from kcv_train.runs import history
+from kcv_train.runs import file_names, history
 from kcv_train.runs.history import Row
 from kcv_train.runs.record import Results, RunRecord
 from kcv_train.runs.run_folder import RunFolder
-from kcv_train.utils import fs
+from kcv_train.utils import fs, log
 from kcv_train.utils.fs import is_remote
 
 
@@ -72,8 +72,11 @@ def read(run_dir: str) -> StoredRun:
         problem = "has no run's config.json" if fs.exists(run_dir) else "does not exist"
         raise UsageError(f"{run_dir} {problem}. Give a run folder, such as runs/finetune.")
     results = folder.read_results()
-    rows = [{k: v for k, v in row.items() if math.isfinite(v)} for row in folder.read_history()]
+    stored = fs.read_if_exists(folder.path(file_names.METRICS)) or b""
+    if (table := folder.recover_history() if results else stored) != stored:
+        log.warn(f"{folder.path(file_names.METRICS)} was changed or lost; a checkpoint is used.")
+    rows = [{k: v for k, v in row.items() if math.isfinite(v)} for row in history.decode(table)]
     validation = folder.read_report_data("validation")
-    if validation and validation.get("history") != folder.history_digest():
+    if validation and validation.get("history") != history.digest(table):
         validation = None
     return StoredRun(run_dir, record, rows, results, folder.read_report_data("start"), validation)

@@ -88,6 +88,16 @@ def names_in(folder: str) -> list[str]:
     return [match[0] for match in ordered]
 
 
+def intact(folder: str, step: int | None = None) -> Checkpoint | None:
+    """Returns the newest intact checkpoint, or the one of a step. Changes no file."""
+    for name in names_in(folder):
+        if step is None or name.startswith((f"step-{step:09d}.", f"step-{step:09d}-")):
+            data = fs.read_if_exists(fs.join(folder, name)) or b""
+            if is_whole(data):
+                return decode(data)
+    return None
+
+
 def newest(folder: str) -> bytes:
     """Returns the newest intact checkpoint, or b"" if there is none. Renames damaged ones."""
     names = names_in(folder)

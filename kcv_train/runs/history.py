@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import hashlib
 import io
 import math
 
@@ -21,8 +22,8 @@ def encode(rows: list[Row]) -> bytes:
 
 def decode(data: bytes) -> list[Row]:
     """Leaves out the cells that are no numbers, and the rows that have no epoch."""
-    rows = []
-    for cells in csv.DictReader(io.StringIO(data.decode(errors="replace"))):
+    rows, text = [], data.decode("utf-8-sig", errors="replace").replace("\0", "")
+    for cells in csv.DictReader(text.splitlines()):
         row: Row = {}
         for name, cell in cells.items():
             with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -32,8 +33,13 @@ def decode(data: bytes) -> list[Row]:
     return rows
 
 
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 def columns(rows: list[Row]) -> dict[str, list[float]]:
-    return {name: [row[name] for row in rows if name in row] for name in rows[-1]}
+    names = rows[-1] if rows else ()
+    return {name: [row[name] for row in rows if name in row] for name in names}
 
 
 def rank(row: Row, metric: str) -> tuple[float, float]:

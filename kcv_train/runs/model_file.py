@@ -63,8 +63,8 @@ def load(data: bytes) -> "keras.Model":
         return keras.saving.load_model(path, compile=False)
 
 
-def load_weights(network: "keras.Model", data: bytes) -> None:
-    with _temporary(data=data) as path:
+def load_weights(network: "keras.Model", data: bytes, name: str = "model.keras") -> None:
+    with _temporary(name, data) as path:
         network.load_weights(path)
 
 

@@ -43,7 +43,10 @@ class FolderNaming:
         lengths = {folder: length_if_same(folder, wanted) for folder in newest_first(self.base)}
         same = [folder for folder, length in lengths.items() if length == wanted.length]
         shorter = [folder for folder, length in lengths.items() if 0 < length < wanted.length]
-        return (same or shorter or [next_free(self.base)])[0]
+        if same or shorter:
+            return (same or shorter)[0]
+        _announce_changed_data(list(lengths), wanted, free := next_free(self.base))
+        return free
 
     def _named(self, config: Config) -> str:
         folder = RunFolder.at(self.base, config)
@@ -61,13 +64,34 @@ class FolderNaming:
         return self.base
 
 
+def _record_in(folder: str) -> RunRecord | None:
+    try:
+        return RunFolder(folder).recover_record()
+    except UsageError:  # It cannot be read, or a later release wrote it.
+        return None
+
+
 def length_if_same(folder: str, wanted: RunRecord) -> int:
     """Returns the length of the folder's run if it is otherwise the wanted one, or else 0."""
-    try:
-        stored = RunFolder(folder).recover_record()
-    except UsageError:  # It cannot be read, or a later release wrote it.
-        return 0
+    stored = _record_in(folder)
     return stored.length if stored and not record.differences(stored, wanted) else 0
+
+
+def _announce_changed_data(folders: list[str], wanted: RunRecord, free: str) -> None:
+    """Names the newest run that this command would have resumed, had its data stayed the same."""
+    for folder in folders:
+        stored = _record_in(folder)
+        if not stored or stored.settings["data"] != wanted.settings["data"]:
+            continue
+        changes = record.data_differences(stored, wanted)
+        if changes and changes == record.differences(stored, wanted):
+            finished = RunFolder(folder).is_finished
+            log.warn(
+                f"The data has changed since the {'' if finished else 'unfinished '}run in "
+                f"{folder} ({'; '.join(changes)}), so a new run starts in {free}. The old one is "
+                f"kept{'' if finished else ', and resumes if the data is put back'}."
+            )
+            return
 
 
 def newest_first(base: str) -> list[str]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
-from typing import Any, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
 
 from kcv_train.config import FIXED, Config
 from kcv_train.errors import UsageError, require_version
@@ -33,18 +33,31 @@ class SplitIdentity(TypedDict):
 
     examples: int
     fingerprint: str
+    sizes: NotRequired[str]
+
+
+def same_split(first: Mapping[str, Any] | None, second: Mapping[str, Any] | None) -> bool:
+    """Compares two identities by what both have."""
+    if first is None or second is None:
+        return first is second
+    return all(first[key] == second[key] for key in first.keys() & second.keys())
 
 
 class Results(TypedDict, total=False):
-    """The content of `results.json`. A multi-loss run has only `last`, its last epoch."""
+    """The content of `results.json`. A multi-loss run has only `last`, its last epoch.
+
+    `test_data` identifies the split that `test` scores, and `history` is a digest of `metrics.csv`.
+    """
 
     format_version: int
     best: Row
     test: Row | None
+    test_data: SplitIdentity | None
     temperature: float
     temperature_note: str
     damaged: list[str]
     last: Row
+    history: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -149,10 +162,10 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
     pairs = [(name, before[name], new.settings[name]) for name in fixed]
     pairs += [(name, old.task.get(name), new.task.get(name)) for name in task_names]
     lines = [f"{name}: {then!r} -> {now!r}" for name, then, now in pairs if then != now]
-    return lines + _data_differences(old, new)
+    return lines + data_differences(old, new)
 
 
-def _data_differences(old: RunRecord, new: RunRecord) -> list[str]:
+def data_differences(old: RunRecord, new: RunRecord) -> list[str]:
     lines, old_names, new_names = [], old.class_names or [], new.class_names or []
     if old_names != new_names:
         changed = ", ".join(sorted(set(old_names) ^ set(new_names))[:5]) or "in another order"
@@ -161,7 +174,7 @@ def _data_differences(old: RunRecord, new: RunRecord) -> list[str]:
         then, now = old.data[name], new.data[name]
         if then["examples"] != now["examples"]:
             lines.append(f"{name} data: {then['examples']} -> {now['examples']} examples")
-        elif then != now:
+        elif not same_split(then, now):
             lines.append(f"{name} data: other images or labels, {now['examples']} as before")
     return lines
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -107,11 +106,9 @@ class RunFolder:
 
     def recover_record(self) -> RunRecord | None:
         """Like `read_record`, but falls back on a checkpoint: remote renames can fail."""
-        if self._read_json(file_names.CONFIG) is None:
-            for name in checkpoints.names_in(self.checkpoints):
-                if checkpoints.is_whole(data := fs.read_bytes(fs.join(self.checkpoints, name))):
-                    return checkpoints.decode(data).record
-        return self.read_record()
+        lost = self._read_json(file_names.CONFIG) is None
+        checkpoint = checkpoints.intact(self.checkpoints) if lost else None
+        return checkpoint.record if checkpoint else self.read_record()
 
     def mark_as_running(self, record: RunRecord) -> None:
         """Removes what marks the run as finished, and writes its record."""
@@ -122,12 +119,27 @@ class RunFolder:
     def read_history(self) -> list[history.Row]:
         return history.decode(fs.read_if_exists(self.path(file_names.METRICS)) or b"")
 
+    def recover_history(self) -> bytes:
+        """Returns a finished run's `metrics.csv`, from a checkpoint if it was changed or lost."""
+        table = fs.read_if_exists(self.path(file_names.METRICS)) or b""
+        if history.digest(table) == (self.read_results() or {}).get("history"):
+            return table
+        record = self.read_record()
+        as_run = RunFolder(self.dir, record.settings["backup_path"] if record else None)
+        checkpoint = checkpoints.intact(self.checkpoints) or checkpoints.intact(as_run.checkpoints)
+        if not checkpoint or checkpoint.train_state.epoch < max(len(history.decode(table)), 1):
+            return table
+        return history.encode(checkpoint.train_state.history)
+
     def read_results(self) -> Results | None:
         return cast(Results | None, self._read_versioned(file_names.RESULTS))
 
     def write_results(self, results: Results) -> None:
         """Marks the run as finished."""
-        text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2)
+        text = json.dumps(
+            {"format_version": FORMAT_VERSION, **results, "history": self.history_digest()},
+            indent=2,
+        )
         fs.write(self.path(file_names.RESULTS), text.encode())
 
     def read_report_data(self, name: str) -> dict[str, Any] | None:
@@ -140,8 +152,7 @@ class RunFolder:
 
     def history_digest(self) -> str:
         """Ties stored scores to the epochs trained, since a finished run can be continued."""
-        table = fs.read_if_exists(self.path(file_names.METRICS))
-        return hashlib.sha256(table or b"").hexdigest()[:16]
+        return history.digest(fs.read_if_exists(self.path(file_names.METRICS)) or b"")
 
     def _read_json(self, *names: str) -> dict[str, Any] | None:
         data = fs.read_if_exists(self.path(*names))

@@ -3,17 +3,17 @@
 import dataclasses
 
 from kcv_train.errors import UsageError
-from kcv_train.runs import checkpoints, record
+from kcv_train.runs import checkpoints, model_file, record
 from kcv_train.runs.checkpoints import Checkpoint
 from kcv_train.runs.record import RunRecord
 from kcv_train.runs.run_folder import RunFolder
 from kcv_train.runtime.hosts import Hosts
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 
 def is_finished(wanted: RunRecord, folder: RunFolder) -> bool:
     old = folder.read_record()
-    if old is None or not folder.has(old.final_model):
+    if old is None or not model_file.metadata_of(fs.read_if_exists(folder.path(old.final_model))):
         return False  # Nothing there is worth keeping, unless a checkpoint says otherwise.
     record.require_same(old, wanted, folder.dir)
     return wanted.length <= old.length and folder.read_results() is not None

@@ -31,7 +31,7 @@ from kcv_train.training.fitting import Fitting, explaining_errors
 from kcv_train.training.job import Job
 from kcv_train.training.result import Run
 from kcv_train.training.workloads.workload import Workload
-from kcv_train.utils import log
+from kcv_train.utils import fs, log
 
 
 @backend.keeping_random_state()
@@ -51,7 +51,9 @@ def run(
         workload = load_workload(config, hosts, devices)
         wanted = _describe(origin, workload, devices)
         with jobs.opened(workload.config, wanted, hosts, devices, naming) as job:
-            if not job.was_finished:
+            if job.was_finished:
+                _refresh(job, workload)
+            else:
                 with devices.in_effect():
                     job = _size_batch(job, workload)
                     trainer = _build_trainer(job, workload)
@@ -130,16 +132,43 @@ def _fit(job: Job, workload: Workload, trainer: Trainer, show_epoch: ShowEpoch |
 
 
 def _finish(job: Job, workload: Workload, trainer: Trainer) -> None:
+    if job.hosts.is_chief:
+        job.writer.wait()
+        _repair_history(job.folder, history.encode(job.state.history))
     results = workload.finish(job, trainer)
     if job.hosts.is_chief:
         job.folder.write_results(results)
+
+
+def _refresh(job: Job, workload: Workload) -> None:
+    """Repairs a finished run's history, and updates the results that no longer fit the data."""
+    if job.hosts.is_chief:
+        _repair_history(job.folder, job.folder.recover_history())
+    stored = job.hosts.from_chief(job.folder.read_results)
+    results = workload.refresh(job, stored, lambda: _build_trainer(job, workload))
+    if job.hosts.is_chief and results != stored:
+        job.folder.write_results(results)
+
+
+def _repair_history(folder: RunFolder, table: bytes) -> None:
+    path = folder.path(file_names.METRICS)
+    if (found := fs.read_if_exists(path)) == table and history.decode(table):
+        return
+    if not history.decode(table):
+        log.warn(f"{path} cannot be read, and there is no checkpoint to rebuild it from.")
+        return
+    if found:
+        fs.write(f"{path}.damaged", found)
+    fs.write(path, table)
+    kept = f" It is kept as {file_names.METRICS}.damaged." if found else ""
+    log.warn(f"{path} was changed or lost, and is rebuilt from the checkpoint.{kept}")
 
 
 def _publish(job: Job, workload: Workload) -> Run:
     """Reads the finished run back from its folder, and says where everything is."""
     finished = Run(
         workload.final_model(job),
-        history.columns(history.decode(job.read(file_names.METRICS))),
+        history.columns(job.hosts.from_chief(job.folder.read_history)),
         job.folder.dir,
         job.record.class_names or [],
         job.hosts.from_chief(job.folder.read_results),

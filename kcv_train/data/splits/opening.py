@@ -85,13 +85,14 @@ def sample(split: Split, count: int) -> Split:
     return subset(split, np.sort(np.random.default_rng(0).permutation(len(split))[:count]))
 
 
-def identity(split: Split) -> dict[str, Any]:
+def identity(split: Split) -> Any:
     """Returns what a run records of a split, to know it again wherever it is moved."""
     digest = hashlib.sha256(split.store.fingerprint().encode())
     for array in (split.records, split.labels):
         if array is not None:
             digest.update(np.ascontiguousarray(array).tobytes())
-    return {"examples": len(split), "fingerprint": digest.hexdigest()[:16]}
+    found = {"examples": len(split), "fingerprint": digest.hexdigest()[:16]}
+    return found | ({"sizes": sizes} if (sizes := split.store.sizes_digest()) else {})
 
 
 def _source(config: Config) -> str:

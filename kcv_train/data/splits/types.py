@@ -27,6 +27,10 @@ class Store(abc.ABC):
     def fingerprint(self) -> str:
         """Returns a digest that changes with the content but not when the data is moved."""
 
+    def sizes_digest(self) -> str | None:
+        """Returns a digest of every image's size, if `fingerprint` covers only a sample."""
+        return None
+
     def revision(self) -> str:
         """Returns a digest that changes with any edit, even one that `fingerprint` would miss."""
         return self.fingerprint()

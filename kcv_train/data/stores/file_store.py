@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from kcv_train.data.splits.stored import Labels, Part, key_range, sample_key
 from kcv_train.data.splits.types import IndexedStore
+from kcv_train.data.stores.image_tree import suffix
 from kcv_train.data.stores.reading import digest, read_or_empty, stamp
 from kcv_train.utils import fs
 from kcv_train.utils.fs import is_remote
@@ -19,6 +20,9 @@ from kcv_train.utils.string_list import StringList
 
 _FINGERPRINTED_FILES = 1000
 _SIZED_REMOTE_FILES = 64
+_MOST_REMOTE_REQUESTS = 20_000
+#: The size of such a file says nothing of what it shows.
+_UNCOMPRESSED = frozenset(("bmp", "dib", "tif", "tiff", "ppm", "pgm", "pbm", "pnm"))
 
 
 def _is_absolute(name: str) -> bool:
@@ -93,6 +97,17 @@ class FileStore(IndexedStore):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    @functools.cached_property
+    def _sizes_digest(self) -> str:
+        def mark(path: str) -> int:
+            return self._key(path) if suffix(path) in _UNCOMPRESSED else fs.size(path)
+
+        return digest(self._each(mark, range(self.size)))[:16]
+
+    def sizes_digest(self) -> str | None:
+        too_many = self._remote and self.size > _MOST_REMOTE_REQUESTS
+        return None if too_many or self.size < _FINGERPRINTED_FILES else self._sizes_digest
 
     def revision(self) -> str:
         return self._fingerprint + digest(self._each(stamp, range(self.size)))

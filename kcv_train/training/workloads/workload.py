@@ -57,6 +57,10 @@ class Workload(abc.ABC):
     def finish(self, job: Job, trainer: Trainer) -> Results:
         """Makes the final model's files, on the chief, and returns the run's results."""
 
+    def refresh(self, job: Job, results: Results, build_trainer: Callable[[], Trainer]) -> Results:
+        """Returns the results of a run that had finished already, for the data as it is now."""
+        return results
+
     @abc.abstractmethod
     def final_model(self, job: Job) -> Callable[[], keras.Model]:
         """Returns what gives a finished run's model."""

@@ -1,9 +1,11 @@
 """Keeps a classifier's best epoch."""
 
+import contextlib
+
 from kcv_train.config import PREPROCESSING
 from kcv_train.inference.outputs import Predictions
-from kcv_train.runs import history, model_file
-from kcv_train.runs.file_names import BEST_MODEL
+from kcv_train.runs import checkpoints, history, model_file
+from kcv_train.runs.file_names import BEST_MODEL, BEST_WEIGHTS
 from kcv_train.training.callbacks.epoch_files import EpochFiles
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.job import Job
@@ -49,12 +51,40 @@ class BestModel(EpochFiles):
         self._best, self.predictions = row, self._validation.latest()
 
     def read(self) -> bytes:
-        """Returns `best.keras`, which the last epoch's model replaces if it is lost."""
-        self._job.writer.wait()
-        if model_file.metadata_of(best := fs.read_if_exists(self._path)) is None:
+        """Returns `best.keras`, and rebuilds it if it is lost or damaged."""
+        job, rows = self._job, self._job.state.history
+        job.writer.wait()
+        if model_file.metadata_of(stored := fs.read_if_exists(self._path)):
+            return stored or b""
+        row = history.best(rows, job.record.metric) or rows[-1]
+        with self._trainer.averaged():
+            last = self._trainer.network.get_weights()
+        if source := self._load_weights_of(row):
+            log.warn(f"{BEST_MODEL} was missing or damaged, and is rebuilt from {source}.")
+        else:
             log.warn(f"{BEST_MODEL} is missing or damaged; the last epoch's model takes its place.")
-            self._best = None
-            self.on_epoch_end(self._job.state.epoch - 1)
-            self._job.writer.wait()
-            best = fs.read_bytes(self._path)
-        return best or b""
+            row = rows[-1]
+        with self._trainer.averaged():
+            network = self._trainer.network
+            if not source:
+                network.set_weights(last)
+            model = model_file.keras_bytes(network, {**self._metadata, "metrics": row})
+            fs.write(job.folder.weights, model_file.weights_bytes(network, job.folder.weights))
+        fs.write(self._path, model)
+        self.predictions = None
+        return model
+
+    def _load_weights_of(self, row: history.Row) -> str | None:
+        """Gives the trainer the best epoch's weights, and says where they were found."""
+        job, trainer = self._job, self._trainer
+        step = int(row["epoch"]) * job.plan.steps_per_epoch
+        checkpoint = checkpoints.intact(job.folder.checkpoints, step)
+        if checkpoint and checkpoint.train_state.epoch == row["epoch"]:
+            trainer.restore(checkpoint.arrays, 0)
+            return f"the checkpoint of epoch {row['epoch']}"
+        if job.folder.weights_path is None:  # Elsewhere, another run may have written them.
+            with contextlib.suppress(OSError, ValueError, KeyError), trainer.averaged():
+                data = fs.read_if_exists(job.folder.weights) or b""
+                model_file.load_weights(trainer.network, data, BEST_WEIGHTS)
+                return BEST_WEIGHTS
+        return None

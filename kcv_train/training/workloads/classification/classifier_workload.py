@@ -18,7 +18,7 @@ from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
 from kcv_train.inference import temperature_scaling
 from kcv_train.models import creation, model_settings
 from kcv_train.reporting import report_data
-from kcv_train.runs import file_names, model_file
+from kcv_train.runs import file_names, model_file, record
 from kcv_train.runs.history import Row
 from kcv_train.runs.record import ResolvedSettings, Results
 from kcv_train.runtime import backend
@@ -212,7 +212,7 @@ class ClassifierWorkload(Workload):
         listener = Validation(trainer, self.splits.validation, job.hosts.count)
         keeper = self._best or (BestModel(job, trainer, listener) if job.hosts.is_chief else None)
         test_split = None if job.plan.scope.is_dry_run else self.splits.test
-        test, damaged = None, [name for each in self.damage.values() for name in each.names]
+        damaged = [name for each in self.damage.values() for name in each.names]
         with job.devices.in_effect():
             best = job.hosts.bytes_from_chief(lambda: keeper.read() if keeper else b"")
             self.predictions = keeper.predictions if keeper else None
@@ -223,18 +223,38 @@ class ClassifierWorkload(Workload):
             if unscored:
                 _evaluate(trainer, self._evaluation_pipeline(job, "validation"), listener)
                 self.predictions = listener.latest()
-            if test_split:
-                pipeline = self._evaluation_pipeline(job, "test")
-                test = _evaluate(
-                    trainer, pipeline, Validation(trainer, test_split, job.hosts.count)
-                )
-                damaged += pipeline.damage.names
+            results = self._test(job, trainer, test_split, damaged)
+        return {**self._calibrate(job, best), **results} if job.hosts.is_chief else {}
+
+    def refresh(self, job: Job, results: Results, build_trainer: Callable[[], Trainer]) -> Results:
+        split, scored = self.splits.test, results.get("test_data")
+        if split is None:
+            if results["test"]:
+                log.warn("The test split is gone, so its score is dropped.")
+                return {**results, "test": None, "test_data": None}
+            return results
+        if record.same_split(scored, identity(split)):
+            return results
+        cause = "has changed" if scored or not results["test"] else "may have changed"
+        log.warn(f"The test split {cause} since the run finished, so it is scored again.")
+        with job.devices.in_effect():
+            trainer = build_trainer()
+            with trainer.averaged():
+                model_file.load_weights(trainer.network, job.read(file_names.BEST_MODEL))
+            return {**results, **self._test(job, trainer, split, results["damaged"])}
+
+    def _test(self, job: Job, trainer: Trainer, split: Split | None, damaged: list[str]) -> Results:
+        """`damaged` are the unreadable images of the other splits."""
+        results: Results = {"test": None, "test_data": None}
+        if split:
+            pipeline = self._evaluation_pipeline(job, "test")
+            test = _evaluate(trainer, pipeline, Validation(trainer, split, job.hosts.count))
+            results = {"test": test, "test_data": identity(split)}
+            damaged = [*damaged, *pipeline.damage.names]
         damaged = sorted({name for names in job.hosts.gather(damaged) for name in names})
         if damaged:
             log.warn(f"{len(damaged)} unreadable images were skipped; results.json names them.")
-        if not job.hosts.is_chief:
-            return {}
-        return {**self._calibrate(job, best), "test": test, "damaged": damaged}
+        return {**results, "damaged": damaged}
 
     def _calibrate(self, job: Job, best: bytes) -> Results:
         metadata, predictions = model_file.metadata_of(best), self.predictions
