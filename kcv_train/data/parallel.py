@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
+from kcv_train.data.splits import label_rows
 from kcv_train.data.splits.types import IndexedStore, ShardedStore, Split, StreamStore
 from kcv_train.errors import UsageError
 from kcv_train.runtime import machine
@@ -31,6 +33,12 @@ class Example(NamedTuple):
 
 def _classes(label: np.ndarray) -> tuple[int, ...]:
     return tuple(np.flatnonzero(label).tolist()) if np.ndim(label) else (int(label),)
+
+
+def _stored_classes(labels: np.ndarray | sparse.csr_array, position: int) -> tuple[int, ...]:
+    if isinstance(labels, sparse.csr_array):
+        return tuple(label_rows.classes_in(labels, position).tolist())
+    return (int(labels[position]),)
 
 
 def _pairs(dataset: tf.data.Dataset, chunk: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -65,7 +73,7 @@ def examples(split: Split, chunk: int) -> Iterator[Example]:
     position = 0
     for record, image in _pairs(dataset, chunk):
         if record == split.records[position]:
-            yield Example(position, image, _classes(split.labels[position]))
+            yield Example(position, image, _stored_classes(split.labels, position))
             position += 1
         if position == len(split):
             return

@@ -30,7 +30,7 @@ class Sample:
     """Readable image files, named by their content.
 
     Attributes:
-        labels: As in `Split.labels`, or None.
+        labels: As in `Predictions.labels`, or None.
         reason: Why there are no labels or, if not `real`, no real images.
     """
 

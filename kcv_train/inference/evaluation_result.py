@@ -1,13 +1,17 @@
 """What `evaluate` returns, as an object, as JSON and as text."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
+from kcv_train.inference import metrics
 from kcv_train.utils.text import plural, printable
 
 _MAX_LISTED, _MAX_PRINTED_MATRIX, _WORST = 30, 12, 10
+#: With more classes the whole matrix would take gigabytes, so JSON has only its cells.
+_MAX_JSON_MATRIX = 5000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -27,7 +31,7 @@ class Evaluation:
         temperature_fitted_here: Whether the temperature was fitted on any of these images, which
             makes the calibrated scores optimistic. None if that is unknown.
         per_class: Each class's name, precision, recall, f1 and support.
-        confusion: Counts, `[true, predicted]`; for multi-label, `[class, true, predicted]`.
+        confusion_cells: The counts of `confusion` that are not 0, each after its indices.
     """
 
     examples: int
@@ -56,7 +60,12 @@ class Evaluation:
     damaged: list[str]
     reliability: list[dict[str, float]]
     per_class: list[dict[str, Any]]
-    confusion: np.ndarray
+    confusion_cells: np.ndarray
+
+    @functools.cached_property
+    def confusion(self) -> np.ndarray:
+        """Counts, `[true, predicted]`; for multi-label, `[class, true, predicted]`."""
+        return metrics.confusion_matrix(self.confusion_cells, len(self.per_class))
 
     def __repr__(self) -> str:
         shown = ("map", "f1") if self.multi_label else ("top1", "top5")
@@ -69,7 +78,12 @@ class Evaluation:
     def json(self) -> dict[str, Any]:
         """Returns the object that `evaluate --json` prints: a key for each attribute."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {**values, "image_size": [*self.image_size], "confusion": self.confusion.tolist()}
+        fits = self.multi_label or len(self.per_class) <= _MAX_JSON_MATRIX
+        return values | {
+            "image_size": [*self.image_size],
+            "confusion": self.confusion.tolist() if fits else None,
+            "confusion_cells": self.confusion_cells.tolist(),
+        }
 
     def text(self, per_class: bool = False) -> str:
         """Returns what `evaluate` prints. Of many classes it lists only the worst."""
@@ -152,19 +166,16 @@ def _classes(result: Evaluation, per_class: bool) -> list[str]:
 def _confusion(result: Evaluation) -> list[str]:
     if result.multi_label:
         return []
-    names, counts = [row["name"] for row in result.per_class], result.confusion
+    names = [row["name"] for row in result.per_class]
     if len(names) <= _MAX_PRINTED_MATRIX:
         numbers = [f"({index})" for index in range(len(names))]
         rows = [
             [f"{number} {name}", *map(str, row)]
-            for number, name, row in zip(numbers, names, counts.tolist(), strict=True)
+            for number, name, row in zip(numbers, names, result.confusion.tolist(), strict=True)
         ]
         return _table([["True \\ predicted", *numbers], *rows])
-    pairs = [
-        (true, predicted) for true, predicted in np.argwhere(counts).tolist() if true != predicted
-    ]
-    pairs = sorted(pairs, key=lambda pair: -counts[pair])[:_WORST]
     rows = [
-        [names[true], names[predicted], f"{counts[true, predicted]:,}"] for true, predicted in pairs
+        [names[true], names[predicted], f"{count:,}"]
+        for true, predicted, count in metrics.most_confused(result.confusion_cells, _WORST)
     ]
     return _table([["Most confused", "Predicted as", "Images"], *rows], left=2) if rows else []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from kcv_train.data.splits import label_rows
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split, StreamStore
 from kcv_train.errors import UsageError, did_you_mean
@@ -34,8 +35,7 @@ def labelled(part: Part, name: str, classifier: Classifier, base: int | None = N
     indices = classes[np.searchsorted(used, labels.values)]
     if not multi_label:
         return Split(name, part.store, records, indices, names)
-    rows = np.zeros((part.size, len(names)), np.uint8)
-    rows[records if labels.counts is None else np.repeat(records, labels.counts), indices] = 1
+    rows = label_rows.of(indices, labels.counts, len(names))
     return Split(name, part.store, records, rows, names, True)
 
 

@@ -1,27 +1,16 @@
 """Accuracy, loss and calibration of a model's predictions. NumPy only."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from kcv_train.inference.outputs import Predictions
+from kcv_train.utils import large_arrays
 
 #: Equal ranges of confidence in which calibration is measured.
 BINS = 15
 _Z95 = 1.959963984540054
-_BLOCK_VALUES = 2**21
-
-
-def blocks(predictions: Predictions) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields float64 logits and boolean label rows, in blocks small enough to copy."""
-    classes = len(predictions.class_names)
-    rows = max(1, _BLOCK_VALUES // classes)
-    for start in range(0, len(predictions.labels), rows):
-        labels = predictions.labels[start : start + rows]
-        truth = labels > 0 if predictions.multi_label else labels[:, None] == np.arange(classes)
-        yield predictions.logits[start : start + rows].astype(np.float64), truth
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -47,7 +36,7 @@ def cross_entropy(
 ) -> float:
     """Returns the mean loss. A `binary` one, as for multi-label data, is the mean over classes."""
     total = 0.0
-    for logits, truth in blocks(predictions):
+    for logits, truth in predictions.blocks():
         logits /= temperature
         outcomes = 2 if predictions.multi_label else truth.shape[1]
         targets = truth * (1 - smoothing) + smoothing / outcomes
@@ -59,49 +48,50 @@ def cross_entropy(
 
 
 def measure(predictions: Predictions, temperature: float = 1.0) -> dict[str, Any]:
-    """Returns every metric; all are plain Python values but `confusion`.
+    """Returns every metric; all are plain Python values but `confusion_cells`.
 
     `loss` is the plain cross-entropy of the logits. The temperature changes only
     `calibrated_loss`, `calibration_error` and `reliability`.
 
-    `confusion[true, predicted]` counts examples. For multi-label data it is
-    `confusion[class, true, predicted]`, at probability 0.5; an image is a top-k hit if one of its
-    labels is among its k most probable classes; and `map` and `micro_f1` are added.
+    `confusion_cells` has a row of (true, predicted, examples) for each count above 0. For
+    multi-label data it is (class, true, predicted, examples), at probability 0.5; an image
+    is a top-k hit if one of its labels is among its k most probable classes; and `map`
+    and `micro_f1` are added.
     """
-    count, ranks = len(predictions.labels), _ranks(predictions)
-    top1, top5 = (int((ranks < k).sum()) for k in (1, 5))
-    reliability = _reliability(predictions, temperature)
-    before = reliability if temperature == 1 else _reliability(predictions, 1.0)
+    count, places = len(predictions.labels), ranks(predictions)
+    top1, top5 = (int((places < k).sum()) for k in (1, 5))
+    bins = reliability(predictions, temperature)
+    before = bins if temperature == 1 else reliability(predictions, 1.0)
     return {
         "examples": count,
         "top1": top1 / count,
         "top1_interval": wilson_interval(top1, count),
         "top5": top5 / count,
         "top5_interval": wilson_interval(top5, count),
-        "loss": cross_entropy(predictions),
-        "calibrated_loss": cross_entropy(predictions, temperature),
-        "calibration_error": _calibration_error(reliability),
+        "loss": (loss := cross_entropy(predictions)),
+        "calibrated_loss": loss if temperature == 1 else cross_entropy(predictions, temperature),
+        "calibration_error": _calibration_error(bins),
         "uncalibrated_error": _calibration_error(before),
-        "reliability": reliability,
+        "reliability": bins,
         **(_multi_label_metrics if predictions.multi_label else _single_label_metrics)(predictions),
     }
 
 
-def _ranks(predictions: Predictions) -> np.ndarray:
+def ranks(predictions: Predictions) -> np.ndarray:
     """Returns the place of each example's best label, from 0. A tie goes to the lower index."""
-    ranks = []
-    for logits, truth in blocks(predictions):
+    found = []
+    for logits, truth in predictions.blocks():
         best = np.where(truth, logits, -np.inf).argmax(1)[:, None]
         own = np.take_along_axis(logits, best, 1)
         ahead = (logits > own) | ((logits == own) & (np.arange(logits.shape[1]) < best))
-        ranks.append(np.where(truth.any(1) & ~np.isnan(own[:, 0]), ahead.sum(1), np.inf))
-    return np.concatenate(ranks)
+        found.append(np.where(truth.any(1) & ~np.isnan(own[:, 0]), ahead.sum(1), np.inf))
+    return np.concatenate(found)
 
 
-def _reliability(predictions: Predictions, temperature: float) -> list[dict[str, float]]:
+def reliability(predictions: Predictions, temperature: float) -> list[dict[str, float]]:
     """Bins each example's top probability or, for multi-label data, every probability."""
     sums = np.zeros((3, BINS))
-    for logits, truth in blocks(predictions):
+    for logits, truth in predictions.blocks():
         confidence = np.nan_to_num(probabilities(logits, predictions.multi_label, temperature))
         if not predictions.multi_label:
             chosen = logits.argmax(1)[:, None]
@@ -150,30 +140,30 @@ def _mean_of_present(per_class: list[dict[str, Any]], key: str) -> float:
 
 def _single_label_metrics(predictions: Predictions) -> dict[str, Any]:
     names, labels = predictions.class_names, predictions.labels
-    chosen = predictions.logits.argmax(1)
-    confusion = np.zeros((len(names), len(names)), np.int32)
-    np.add.at(confusion, (labels, chosen), 1)
+    chosen = np.concatenate([logits.argmax(1) for logits, _ in predictions.blocks()])
+    pairs, counts = np.unique(np.stack([labels, chosen], 1), axis=0, return_counts=True)
     counted = (labels[labels == chosen], chosen, labels)
     per_class = _per_class(names, *(np.bincount(each, minlength=len(names)) for each in counted))
     return {
         "balanced_accuracy": _mean_of_present(per_class, "recall"),
         "f1": _mean_of_present(per_class, "f1"),
         "per_class": per_class,
-        "confusion": confusion,
+        "confusion_cells": np.column_stack([pairs, counts]),
     }
 
 
 def _multi_label_metrics(predictions: Predictions) -> dict[str, Any]:
-    truth, predicted = predictions.labels > 0, predictions.logits > 0
-    hits, chosen, support = (truth & predicted).sum(0), predicted.sum(0), truth.sum(0)
-    absent = len(truth) - support
+    hits, chosen, support = counts = np.zeros((3, len(predictions.class_names)), np.int64)
+    for logits, truth in predictions.blocks():
+        counts += [(truth & (logits > 0)).sum(0), (logits > 0).sum(0), truth.sum(0)]
+    absent = len(predictions.labels) - support
     rejected = absent - (chosen - hits)
     per_class = _per_class(predictions.class_names, hits, chosen, support)
-    for index, row in enumerate(per_class):
-        row["average_precision"] = _average_precision(truth[:, index], predictions.logits[:, index])
+    for row, precision in zip(per_class, _average_precisions(predictions), strict=True):
+        row["average_precision"] = precision or 0.0
     sides = (support > 0).astype(int) + (absent > 0)
     balanced = (_fraction(hits, support) + _fraction(rejected, absent)) / sides
-    cells = np.stack([rejected, chosen - hits, support - hits, hits], 1)
+    cells = np.stack([rejected, chosen - hits, support - hits, hits], 1).reshape(-1, 2, 2)
     return {
         "balanced_accuracy": float(_fraction(balanced[support > 0].sum(), (support > 0).sum())),
         "map": _mean_of_present(per_class, "average_precision"),
@@ -181,8 +171,35 @@ def _multi_label_metrics(predictions: Predictions) -> dict[str, Any]:
         "f1": sum(row["f1"] for row in per_class) / len(per_class),
         "micro_f1": float(_fraction(2 * hits.sum(), chosen.sum() + support.sum())),
         "per_class": per_class,
-        "confusion": cells.reshape(-1, 2, 2).astype(np.int32),
+        "confusion_cells": np.column_stack([np.argwhere(cells), cells[cells > 0]]),
     }
+
+
+def confusion_matrix(cells: np.ndarray, classes: int) -> np.ndarray:
+    """Returns `confusion_cells` as `[true, predicted]`, or as `[class, true, predicted]`."""
+    matrix = np.zeros((classes, classes) if cells.shape[1] == 3 else (classes, 2, 2), np.int32)
+    matrix[tuple(cells[:, :-1].T)] = cells[:, -1]
+    return matrix
+
+
+def most_confused(cells: np.ndarray, most: int) -> list[list[int]]:
+    """Returns the (true, predicted, examples) of the commonest mistakes."""
+    wrong = cells[cells[:, 0] != cells[:, 1]]
+    return wrong[np.argsort(-wrong[:, 2], kind="stable")[:most]].tolist()
+
+
+def mean_average_precision(predictions: Predictions) -> float:
+    present = [each for each in _average_precisions(predictions) if each is not None]
+    return sum(present) / max(len(present), 1)
+
+
+def _average_precisions(predictions: Predictions) -> list[float | None]:
+    """A class without a positive example has None."""
+    columns = map(large_arrays.columns_of, (predictions.labels, predictions.logits))
+    return [
+        _average_precision(truth > 0, scores) if truth.any() else None
+        for truth, scores in zip(*columns, strict=True)
+    ]
 
 
 def _average_precision(truth: np.ndarray, scores: np.ndarray) -> float:

@@ -12,7 +12,7 @@ from kcv_train.data.splits.types import Split
 from kcv_train.errors import advising_on_memory
 from kcv_train.inference.classifier import Classifier
 from kcv_train.inference.options import BATCH_SIZE
-from kcv_train.inference.outputs import Predictions
+from kcv_train.inference.outputs import Collector, Predictions
 from kcv_train.utils import log
 
 
@@ -60,20 +60,15 @@ def score(
     damage = damage or Damage(split, 1.0)
     # Only a stream, which cannot be labelled beforehand, may have a class list of its own.
     own = split.class_names
-    columns = np.arange(len(names)) if own == names else np.array([names.index(n) for n in own])
-    logits = np.empty((len(split), len(names)), np.float32)
-    labels = np.zeros(logits.shape, np.uint8) if multi_label else np.zeros(len(split), np.int32)
-    records, kept = np.empty(len(split), np.int64), 0
+    columns = slice(None) if own == names else [names.index(name) for name in own]
+    collector = Collector(split.records, names, multi_label)
     with log.ProgressBar("Scoring", len(split)) as bar:
         for batch in batches(classifier, split, batch_size, flip, damage):
             damage.check()
             good = batch.readable
-            rows = slice(kept, kept + int(good.sum()))
-            logits[rows], records[rows] = batch.logits[good], batch.records[good]
-            if multi_label:
-                labels[rows, columns] = batch.labels[good]
-            else:
-                labels[rows] = columns[batch.labels[good].argmax(1)]
-            kept = rows.stop
+            labels = np.zeros((good.sum(), len(names)), np.uint8)
+            labels[:, columns] = batch.labels[good]
+            positions = np.searchsorted(split.records, batch.records[good])
+            collector.add(positions, batch.logits[good], labels)
             bar.update(len(good))
-    return Predictions(logits[:kept], labels[:kept], records[:kept], names, multi_label)
+    return collector.predictions()

@@ -1,5 +1,7 @@
 """Temperature scaling: fits the divisor of the logits that calibrates the probabilities."""
 
+import functools
+
 import numpy as np
 
 from kcv_train.inference import metrics
@@ -16,28 +18,35 @@ def fit_temperature(predictions: Predictions) -> tuple[float, str]:
         return 1.0, f"The temperature is left at 1: {reason}."
     fitted = f"Fitted on {len(predictions.labels):,} validation images"
     # The loss is convex in the inverse of the temperature, so its slope has at most one zero.
-    if _slope(1 / LOWEST, predictions) <= 0:
+    slope = functools.cache(lambda inverse: _slope(inverse, predictions))
+    if slope(1 / LOWEST) <= 0:
         return LOWEST, f"{fitted} and held at its lower limit: the model is very underconfident."
-    if _slope(1 / HIGHEST, predictions) >= 0:
+    if slope(1 / HIGHEST) >= 0:
         return HIGHEST, f"{fitted} and held at its upper limit: the model's confidence says little."
     from scipy.optimize import brentq
 
-    inverse = brentq(_slope, 1 / HIGHEST, 1 / LOWEST, args=(predictions,), rtol=1e-5)
+    inverse = brentq(slope, 1 / HIGHEST, 1 / LOWEST, rtol=1e-5)
     return 1 / float(inverse), f"{fitted}."
 
 
 def _reason_not_to_fit(predictions: Predictions) -> str | None:
-    logits, labels = predictions.logits, predictions.labels
-    if len(labels) < MIN_EXAMPLES:
-        return f"a fit needs {MIN_EXAMPLES} validation images, and there are {len(labels)}"
-    if not np.isfinite(logits).all():
-        return "some of the model's outputs are not finite"
-    if not (logits.any() if predictions.multi_label else np.ptp(logits, axis=1).any()):
+    if (count := len(predictions.labels)) < MIN_EXAMPLES:
+        return f"a fit needs {MIN_EXAMPLES} validation images, and there are {count}"
+    mistakes, varies = 0, False
+    for logits, truth in predictions.blocks():
+        if not np.isfinite(logits).all():
+            return "some of the model's outputs are not finite"
+        if predictions.multi_label:
+            varies |= bool(logits.any())
+            mistakes += int(((logits > 0) != truth).sum())
+        else:
+            varies |= bool(np.ptp(logits, axis=1).any())
+            mistakes += int((logits.argmax(1) != truth.argmax(1)).sum())
+    if not varies:
         return "the model finds every class equally likely"
-    wrong = (logits > 0) != (labels > 0) if predictions.multi_label else logits.argmax(1) != labels
-    if not wrong.any():
+    if not mistakes:
         return "every validation image is classified correctly, so a fit would claim certainty"
-    if (mistakes := int(wrong.sum())) < MIN_MISTAKES:
+    if mistakes < MIN_MISTAKES:
         return f"a fit needs {MIN_MISTAKES} validation mistakes, and the model makes {mistakes}"
     return None
 
@@ -45,7 +54,7 @@ def _reason_not_to_fit(predictions: Predictions) -> str | None:
 def _slope(inverse: float, predictions: Predictions) -> float:
     """Returns the derivative of the summed loss with respect to 1 / temperature."""
     slope = 0.0
-    for logits, truth in metrics.blocks(predictions):
+    for logits, truth in predictions.blocks():
         probabilities = metrics.probabilities(logits, predictions.multi_label, 1 / inverse)
         slope += float(((probabilities - truth) * logits).sum())
     return slope

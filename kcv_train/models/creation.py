@@ -58,7 +58,8 @@ def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
     own = weights.class_names or ()
     model = create(config, own if len(own) == len(set(own)) == classes else numbers, False)
     # ImageNet has two classes called "crane".
-    unique = [f"{name} ({i})" if name in names[:i] else name for i, name in enumerate(names)]
+    first = {name: i for i, name in reversed(list(enumerate(names)))}
+    unique = [name if first[name] == i else f"{name} ({i})" for i, name in enumerate(names)]
     preprocessing = {name: getattr(config, name) for name in PREPROCESSING}
     return model, {"class_names": unique, "multi_label": False, "metrics": {}, **preprocessing}
 

@@ -13,7 +13,9 @@ ANIMALS = ("cat", "Great Dane", "fox", "owl")
 
 
 def labels_of(data, names=ANIMALS, multi_label=False, named=True, **more):
-    classifier = Classifier(None, tuple(names), multi_label, pictures.PREPROCESSING, named=named)
+    classifier = Classifier(
+        None, tuple(names), multi_label, pictures.PREPROCESSING | {"pixel_range": None}, named=named
+    )
     split = eval_data.select(classifier, data, more.pop("split", None), **more).split
     assert split.class_names == tuple(names)
     return split.labels.tolist()

@@ -12,6 +12,7 @@ from sklearn import linear_model, metrics
 from kcv_train.inference import metrics as measures
 from kcv_train.inference import temperature_scaling as calibration
 from kcv_train.inference.outputs import Predictions
+from kcv_train.utils import large_arrays
 
 
 def drawn(count=400, classes=8, temperature=1.0, multi_label=False, seed=0):
@@ -32,7 +33,7 @@ def column(found, key):
 
 @pytest.fixture(autouse=True)
 def several_blocks(monkeypatch):
-    monkeypatch.setattr(measures, "_BLOCK_VALUES", 1100)
+    monkeypatch.setattr(large_arrays, "BLOCK_VALUES", 1100)
 
 
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
@@ -55,7 +56,8 @@ def test_single_label_measures_are_scikit_learns():
     for key, values in zip(("precision", "recall", "f1", "support"), wanted, strict=True):
         assert column(found, key) == pytest.approx(values)
     assert found["f1"] == pytest.approx(wanted[2][:7].mean())
-    assert (found.pop("confusion") == metrics.confusion_matrix(labels, chosen, labels=every)).all()
+    matrix = measures.confusion_matrix(found.pop("confusion_cells"), len(every))
+    assert (matrix == metrics.confusion_matrix(labels, chosen, labels=every)).all()
     assert json.loads(json.dumps(found)) == found
 
 
@@ -77,7 +79,8 @@ def test_multi_label_measures_are_scikit_learns():
     stated = special.expit(logits).ravel()
     assert found["loss"] == pytest.approx(metrics.log_loss(labels.ravel(), stated))
     assert found["top1"] == labels[np.arange(400), logits.argmax(1)].mean()
-    assert (found.pop("confusion") == metrics.multilabel_confusion_matrix(labels, said)).all()
+    matrix = measures.confusion_matrix(found.pop("confusion_cells"), labels.shape[1])
+    assert (matrix == metrics.multilabel_confusion_matrix(labels, said)).all()
     assert json.loads(json.dumps(found)) == found
 
 

@@ -21,6 +21,7 @@ from support.made_up_runs import words
 import kcv_train
 from kcv_train import Config, UsageError
 from kcv_train.cli import main
+from kcv_train.config import Config
 from kcv_train.data import demo
 from kcv_train.data.sources import stream
 from kcv_train.data.splits.opening import open_split
@@ -256,7 +257,8 @@ def test_thumbnails_from_shards_that_cannot_seek(tmp_path):
 def test_a_stream_in_another_order_gives_no_thumbnails():
     greys = np.broadcast_to(np.uint8([0, 100, 200])[:, None, None, None], (3, 8, 8, 3))
     dataset = tf.data.Dataset.from_tensor_slices((greys, [0, 1, 2]))
-    split = Split("validation", stream.DatasetStore(dataset, 3, PETS, 0), np.arange(3), None, PETS)
+    store = stream.DatasetStore(dataset, 3, PETS, Config(), endless=False)
+    split = Split("validation", store, np.arange(3), None, PETS)
     assert pixels(report_images.thumbnails(split, {1: 1, 2: 2})[1]).mean() == 100
     assert report_images.thumbnails(split, {1: 1, 2: 0}) == {}
 

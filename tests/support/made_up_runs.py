@@ -32,7 +32,7 @@ class NamedArrays(ArrayStore):
     """Record N is picture N modulo their number."""
 
     def __init__(self, images, name_of):
-        super().__init__(images, "arrays")
+        super().__init__(images, "arrays", None)
         self.describe = name_of
 
     def read(self, records):

@@ -171,7 +171,9 @@ def images(split):
 def names(split):
     """Returns each example's class name or, for multi-label data, its list of them."""
     if split.multi_label:
-        return [[split.class_names[i] for i in np.flatnonzero(row)] for row in split.labels]
+        return [
+            [split.class_names[i] for i in np.flatnonzero(row)] for row in split.labels.toarray()
+        ]
     return [split.class_names[label] for label in split.labels]
 
 

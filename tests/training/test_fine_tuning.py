@@ -12,11 +12,13 @@ from support.callbacks import Stop
 
 import kcv_train
 from kcv_train import UsageError
+from kcv_train.data.splits import label_rows
 from kcv_train.models import registry
 from kcv_train.runs import origin
 from kcv_train.runtime import machine
 from kcv_train.training import fitting, request
 from kcv_train.training.tools import linear_probe, logistic_regression
+from kcv_train.training.tools.probe_problem import Problem
 
 #: Every feature of the step at once. Tiny's backbone has two blocks.
 STAGED = dict(
@@ -99,14 +101,13 @@ def test_the_solver_finds_scikit_learn_s_logistic_regression():
     features = (rng.normal(size=(90, 5)) + np.eye(3, 5)[classes]).astype("float32")
     weights = rng.uniform(0.5, 2, 90)
     inputs = np.hstack([features, np.ones((90, 1), "float32")])
-    solution = logistic_regression.solve(inputs, np.eye(3)[classes], weights, False, 0.01)
+    labels = label_rows.of(classes, None, 3)
+    solution = logistic_regression.solve(Problem(inputs, labels, weights), 0.01)
     theirs = LogisticRegression(C=100 / weights.sum(), tol=1e-8).fit(features, classes, weights)
     np.testing.assert_allclose(solution[:-1].T, theirs.coef_, atol=5e-3)
 
     scaled = features * [1, 100, 10, 50, 30] + 1000  # The fit undoes any scale and offset.
-    kernel, bias = logistic_regression.fit(
-        scaled.astype("float32"), np.eye(3)[classes], weights, False
-    )
+    kernel, bias = logistic_regression.fit(Problem(scaled.astype("float32"), labels, weights))
     assert np.mean((scaled @ kernel + bias).argmax(1) == theirs.predict(features)) > 0.85
 
 

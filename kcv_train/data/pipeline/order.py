@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
 from kcv_train.config import Config
 from kcv_train.data.images import headers
@@ -77,7 +78,9 @@ class Order:
 
         @plain
         def label(records: tf.Tensor, files: tf.Tensor, labels: tf.Tensor = None) -> tuple:
-            if labels is None:
+            if isinstance(split.labels, sparse.csr_array):
+                labels = _dense_rows(split.labels, positions(split, records))
+            elif labels is None:
                 labels = tf.gather(split.labels, positions(split, records))
             if not split.multi_label:
                 labels = tf.one_hot(labels, len(split.class_names))
@@ -170,6 +173,14 @@ class Order:
             output_shapes=[spec.shape for spec in specs],
         )
         return tf.data.experimental.from_variant(shuffled, examples.element_spec)
+
+
+def _dense_rows(labels: sparse.csr_array, rows: tf.Tensor) -> tf.Tensor:
+    bounds = tf.constant(labels.indptr, tf.int64)
+    places = tf.ragged.range(tf.gather(bounds, rows), tf.gather(bounds, rows + 1))
+    classes = tf.gather(tf.constant(labels.indices, tf.int64), places.values)
+    cells = tf.stack([places.value_rowids(), classes], 1)
+    return tf.scatter_nd(cells, tf.ones_like(classes, tf.float32), [rows.shape[0], labels.shape[1]])
 
 
 def positions(split: Split, records: tf.Tensor) -> tf.Tensor:

@@ -19,8 +19,8 @@ def example_weights(split: Split) -> np.ndarray:
             "cannot give. Balance the stream itself, or store it with `kcv-train pack`."
         )
     if split.multi_label:
-        held = labels.sum(axis=1)
-        summed = np.einsum("ec,c->e", labels, 1 / np.maximum(labels.sum(axis=0), 1))
+        labels = labels.astype(np.int64)
+        held, summed = labels.sum(axis=1), labels @ (1 / np.maximum(labels.sum(axis=0), 1))
         weights = np.where(held, summed / np.maximum(held, 1), 1 / max(np.sum(held == 0), 1))
     else:
         weights = 1 / np.bincount(labels)[labels]

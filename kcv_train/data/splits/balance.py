@@ -21,7 +21,7 @@ def class_counts(split: "Split") -> np.ndarray | None:
     if split.labels is None:
         return None
     if split.multi_label:
-        return split.labels.sum(axis=0, dtype=np.int32)
+        return split.labels.astype(np.int32).sum(axis=0)
     return np.bincount(split.labels, minlength=len(split.class_names))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from kcv_train.config import Config
-from kcv_train.data.splits import summary
+from kcv_train.data.splits import label_rows, summary
 from kcv_train.data.splits.stored import MAX_CLASSES, Labels, Part
 from kcv_train.data.splits.types import Split, StreamStore
 from kcv_train.errors import UsageError, did_you_mean
@@ -156,9 +156,7 @@ class _ClassList:
         labels = np.array(self._lookup(name, part), np.int32)[positions]
         if not multi_label:
             return Split(name, part.store, records, labels, self.names)
-        counts = part.labels.counts
-        rows = np.zeros((part.size, len(self.names)), np.uint8)
-        rows[records if counts is None else np.repeat(records, counts), labels] = 1
+        rows = label_rows.of(labels, part.labels.counts, len(self.names))
         return Split(name, part.store, records, rows, self.names, multi_label)
 
 

@@ -1,6 +1,7 @@
 """Holds out validation examples from data that has no validation split."""
 
 import numpy as np
+from scipy import sparse
 
 
 def _scores(keys: np.ndarray) -> np.ndarray:
@@ -14,7 +15,8 @@ def _scores(keys: np.ndarray) -> np.ndarray:
 def _members(labels: np.ndarray) -> list[np.ndarray]:
     """Returns the examples of each class."""
     if labels.ndim == 2:
-        return [np.flatnonzero(column) for column in labels.T]
+        by_class = sparse.csc_array(labels)
+        return np.split(by_class.indices, by_class.indptr[1:-1])
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 

@@ -5,16 +5,17 @@ import hashlib
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from kcv_train.config import Config
 from kcv_train.data.sources import detect
 from kcv_train.data.sources.data_format import ReadOptions
-from kcv_train.data.splits import classes, holdout, summary
+from kcv_train.data.splits import balance, classes, holdout, summary
 from kcv_train.data.splits.names import USED_SPLITS, canonical_split
 from kcv_train.data.splits.stored import Part
 from kcv_train.data.splits.types import Split, Splits
 from kcv_train.errors import UsageError
-from kcv_train.utils import log
+from kcv_train.utils import large_arrays, log
 
 
 def find_splits(config: Config) -> dict[str, Split]:
@@ -88,9 +89,12 @@ def sample(split: Split, count: int) -> Split:
 def identity(split: Split) -> Any:
     """Returns what a run records of a split, to know it again wherever it is moved."""
     digest = hashlib.sha256(split.store.fingerprint().encode())
-    for array in (split.records, split.labels):
-        if array is not None:
-            digest.update(np.ascontiguousarray(array).tobytes())
+    digest.update(split.records.tobytes())
+    if isinstance(split.labels, sparse.csr_array):
+        for rows in large_arrays.row_blocks(*split.labels.shape):
+            digest.update(split.labels[rows].toarray().data)
+    elif split.labels is not None:
+        digest.update(split.labels.tobytes())
     found = {"examples": len(split), "fingerprint": digest.hexdigest()[:16]}
     return found | ({"sizes": sizes} if (sizes := split.store.sizes_digest()) else {})
 
@@ -158,17 +162,11 @@ def _with_validation(parts: dict[str, Part], found: dict[str, Split], config: Co
     return Splits(subset(train, ~held, name="train"), subset(train, held, name="validation"))
 
 
-def _present(split: Split) -> set[int]:
-    if split.labels is None:
-        return set(range(len(split.class_names)))
-    labels = np.flatnonzero(split.labels.any(0)) if split.multi_label else np.unique(split.labels)
-    return set(labels.tolist())
-
-
 def _warn_of_untrained_classes(splits: Splits) -> None:
     """A declared class, or a number below the largest, is in the list even without images."""
-    if splits.validation.labels is None:
+    train, validation = map(balance.class_counts, (splits.train, splits.validation))
+    if train is None or validation is None:
         return
-    if untrained := sorted(_present(splits.validation) - _present(splits.train)):
+    if untrained := np.flatnonzero((validation > 0) & (train == 0)).tolist():
         names = ", ".join(splits.train.class_names[index] for index in untrained[:5])
         log.warn(f"{len(untrained)} classes have validation but no training images: {names}.")

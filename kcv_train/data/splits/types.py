@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
 
 class Store(abc.ABC):
@@ -62,7 +63,7 @@ class StreamStore(Store):
 
     @abc.abstractmethod
     def read_pass(self) -> tf.data.Dataset:
-        """Returns one pass of (image, label), with labels as `Split.labels` would hold them."""
+        """Returns one pass of (image, label), where a label is an index or a row of 0 and 1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +73,13 @@ class Split:
     Attributes:
         records: Ascending int64 numbers of the store's records that belong to this split.
         labels: One per entry of `records`: an int32 index into `class_names` or, for multi-label
-            data, a uint8 row with a column per class. None for a `StreamStore`.
+            data, a uint8 row of a sparse array. None for a `StreamStore`.
     """
 
     name: str
     store: Store
     records: np.ndarray
-    labels: np.ndarray | None
+    labels: np.ndarray | sparse.csr_array | None
     class_names: tuple[str, ...]
     multi_label: bool = False
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kcv_train.inference import metrics
 from kcv_train.inference.outputs import Predictions
 from kcv_train.utils import log
 from kcv_train.utils.text import printable
@@ -37,20 +38,19 @@ class EpochTable:
 
 def per_class(predictions: Predictions) -> str:
     """Returns the fraction of each class's images that are right, after a row for all of them."""
-    logits, labels = predictions.logits, predictions.labels
-    classes = np.arange(len(predictions.class_names))
+    labels, classes = predictions.labels, len(predictions.class_names)
     if predictions.multi_label:
-        members, scores = labels.astype(bool), {"recall": logits > 0}
+        images = sum(truth.sum(0) for _, truth in predictions.blocks())
+        hits = {"recall": sum((truth & (each > 0)).sum(0) for each, truth in predictions.blocks())}
     else:
-        members = labels[:, None] == classes
-        ranks = np.argsort(np.argsort(-logits, axis=1, kind="stable"), axis=1)
-        scores = {"top1_acc": ranks < 1, "top5_acc": ranks < 5}
+        images, ranks = np.bincount(labels, minlength=classes), metrics.ranks(predictions)
+        hits = {f"top{k}_acc": np.bincount(labels, ranks < k, classes) for k in (1, 5)}
     names = ["all", *map(printable, predictions.class_names)]
     width = max(map(len, ["Class", *names]))
-    images = [len(labels), *members.sum(0)]
-    lines = [f"{'Class':<{width}}" + "".join(f"{title:>11}" for title in ("Images", *scores))]
-    for name, count, column in zip(names, images, (slice(None), *classes), strict=True):
-        found = [right[:, column][members[:, column]] for right in scores.values()]
-        cells = [str(count), *(f"{each.mean():.4f}" if each.size else "-" for each in found)]
+    table = np.column_stack([images, *hits.values()])
+    lines = [f"{'Class':<{width}}" + "".join(f"{title:>11}" for title in ("Images", *hits))]
+    for name, (count, *right) in zip(names, [table.sum(0), *table], strict=True):
+        shown = len(labels) if len(lines) == 1 else int(count)
+        cells = [str(shown), *(f"{each / count:.4f}" if count else "-" for each in right)]
         lines.append(f"{name:<{width}}" + "".join(f"{cell:>11}" for cell in cells))
     return "\n".join(lines)

@@ -54,13 +54,13 @@ class Interrupts(keras.callbacks.Callback):
         with contextlib.suppress(RuntimeError):  # The signal may land inside another print.
             log.info("\nSaving after this step. Ctrl-C now stops without saving.")
 
-    def _poll(self, batch: int = 0, logs: Any = None) -> None:
+    def poll(self, batch: int = 0, logs: Any = None) -> None:
         if self._hosts.count > 1 and batch % _STEPS_BETWEEN_POLLS:
             return
         if number := self._hosts.largest(self._received):
             raise Interrupted(number)
 
-    on_train_batch_end = on_test_batch_end = _poll
+    on_train_batch_end = on_test_batch_end = poll
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._poll()
+        self.poll()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from kcv_train.training.engine.pure import Tensor
 
@@ -36,6 +37,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def measure(self, examples: ExampleOutputs) -> dict[str, Tensor]:
         """Adds a batch to the running metrics and returns them."""
+
+    def migrated(self, stored: np.ndarray) -> np.ndarray:
+        """Returns a metric's variable from a checkpoint, as the metric holds it now."""
+        return stored
 
     def results(self) -> dict[str, Tensor]:
         results = {}

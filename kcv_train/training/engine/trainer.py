@@ -167,7 +167,8 @@ class Trainer(keras.Model, abc.ABC):
 
     def restore(self, arrays: dict[str, np.ndarray], steps_into_epoch: int) -> None:
         """Undoes `snapshot`, which was taken `steps_into_epoch` steps into an epoch."""
-        named = self._named()
+        named, migrated = self._named(), self.step.objective.migrated
+        arrays = {k: migrated(v) if k.startswith("metrics/") else v for k, v in arrays.items()}
         if not steps_into_epoch:  # Running metrics start afresh, so they may have changed.
             named, arrays = (
                 {name: value for name, value in group.items() if not name.startswith("metrics/")}

@@ -10,20 +10,28 @@ from typing import Any
 
 import keras
 import numpy as np
+from scipy import sparse
 
 from kcv_train.config import FIXED, Config
 from kcv_train.data.pipeline import weighting
 from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.splits import label_rows
 from kcv_train.data.splits.opening import subset
 from kcv_train.data.splits.types import Split
 from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.fitting import Fitting
-from kcv_train.training.tools import logistic_regression
-from kcv_train.utils import fs, log
+from kcv_train.training.tools import linear_discriminant, logistic_regression
+from kcv_train.training.tools.probe_problem import Problem, Progress
+from kcv_train.utils import fs, large_arrays, log
 
-_MOST_VALUES = 2 * 10**8  # Of features and labels: 0.8 GB, which the solver copies twice.
+#: Beyond these, a logistic regression takes hours and its solver gigabytes.
+_MOST_ITERATED_CLASSES, _MOST_ITERATED_WEIGHTS = 2048, 2_200_000
+#: Of the features and the logits of each of a logistic regression's passes.
+_MOST_VALUES = 2 * 10**8
+#: Of the features of a discriminant analysis: 0.25 GB, which it copies twice.
+_MOST_FEATURES = 2**26
 _SECONDS_BETWEEN_SAVES = 60
 
 Chunk = dict[str, np.ndarray]
@@ -50,7 +58,7 @@ class LinearProbe(keras.callbacks.Callback):
         if epoch:
             self.on_train_end()
         elif not job.state.step:
-            fit_classifier(job.config, self._split, self._trainer, self._features())
+            fit_classifier(job.config, self._split, self._trainer, self._features(), self._solving)
             self._fitting.timer.record_step()
             job.state.step = job.plan.steps_per_epoch
             self._trainer.skip_epoch(self.params["steps"])
@@ -64,15 +72,24 @@ class LinearProbe(keras.callbacks.Callback):
         if self._job.hosts.is_chief:
             self._job.writer.do(remove)
 
+    def _solving(self, step: str) -> None:
+        if self._job.hosts.is_chief:
+            self._fitting.progress.show(lambda: f"fitting the classifier, {step}")
+        if self._job.hosts.count == 1:  # Hosts may need unequal numbers of passes.
+            self._fitting.interrupts.poll()
+
     def _pipeline(self) -> Pipeline:
         job, split, hosts = self._job, self._split, self._job.hosts
         batch = job.plan.global_batch_size
-        most = min(
-            _MOST_VALUES // sum(self._layer.kernel.shape), job.plan.scope.most_probe_batches * batch
-        )
-        if len(split) > most:
-            log.info(f"The probe uses {most:,} of the {len(split):,} training images.")
-        sample, config = spread_over(split, most), job.config.replace(cache="none")
+        features, classes = self._layer.kernel.shape
+        if _iterates(features, classes):
+            most = _MOST_VALUES // (features + classes)
+        else:  # Multi-label rows are kept as a bit per class.
+            most = _MOST_FEATURES // (features + (classes // 32 if split.multi_label else 0))
+        sample, config = with_every_class(split, most), job.config.replace(cache="none")
+        sample = spread_over(sample, job.plan.scope.most_probe_batches * batch)
+        if len(sample) < len(split):
+            log.info(f"The probe uses {len(sample):,} of the {len(split):,} training images.")
         return Pipeline(
             sample, config, batch, host=hosts.index, hosts=hosts.count, damage=self._damage
         )
@@ -90,7 +107,7 @@ class LinearProbe(keras.callbacks.Callback):
             saved, saved_at = len(batches), time.monotonic()
 
         def keep(examples: ExampleOutputs) -> None:
-            batches.append(chunk_of(examples))
+            batches.append(chunk_of(examples, self._split))
             self._fitting.timer.record_step()
             if self._job.hosts.is_chief:
                 self._fitting.progress.show(
@@ -134,12 +151,40 @@ class LinearProbe(keras.callbacks.Callback):
         return batches
 
 
-def chunk_of(examples: ExampleOutputs) -> Chunk:
+def _iterates(features: int, classes: int) -> bool:
+    return classes <= _MOST_ITERATED_CLASSES and features * classes <= _MOST_ITERATED_WEIGHTS
+
+
+def chunk_of(examples: ExampleOutputs, split: Split) -> Chunk:
     """Keeps what `fit_classifier` needs of an evaluated batch."""
+    labels = examples.details["labels"]
     return {
         "mask": examples.mask > 0,
-        **{name: examples.details[name] for name in ("features", "labels")},
+        "features": examples.details["features"],
+        "labels": np.packbits(labels > 0, 1) if split.multi_label else labels.argmax(1),
     }
+
+
+def _label_rows(kept: np.ndarray, classes: int) -> sparse.csr_array:
+    """Unpacks the labels of chunks."""
+    if kept.ndim == 1:
+        return label_rows.of(kept, None, classes)
+    blocks = large_arrays.row_blocks(len(kept), classes)
+    return sparse.vstack([sparse.csr_array(np.unpackbits(kept[b], 1, classes)) for b in blocks])
+
+
+def with_every_class(split: Split, most: int) -> Split:
+    """Returns an even sample of so many examples, and one more of each class that it lacks."""
+    sample = spread_over(split, most)
+    if sample is split or split.labels is None:
+        return sample
+    chosen = np.isin(split.records, sample.records)
+    classes = len(split.class_names)
+    rows = split.labels if split.multi_label else label_rows.of(split.labels, None, classes)
+    by_class = sparse.csc_array(rows)
+    lacking = (np.diff(by_class.indptr) > 0) & (np.diff(by_class[chosen].indptr) == 0)
+    chosen[by_class.indices[by_class.indptr[:-1][lacking]]] = True
+    return subset(split, chosen)
 
 
 def spread_over(split: Split, most: int) -> Split:
@@ -149,7 +194,13 @@ def spread_over(split: Split, most: int) -> Split:
     return subset(split, np.arange(most) * len(split) // most)
 
 
-def fit_classifier(config: Config, split: Split, trainer: Trainer, batches: list[Chunk]) -> None:
+def fit_classifier(
+    config: Config,
+    split: Split,
+    trainer: Trainer,
+    batches: list[Chunk],
+    progress: Progress = lambda _: None,
+) -> None:
     """Sets the last layer from the examples of `split`, and adds their scores to the metrics."""
     layer = trainer.network.get_layer("logits")
     features, labels = (
@@ -159,24 +210,26 @@ def fit_classifier(config: Config, split: Split, trainer: Trainer, batches: list
     batches.clear()  # The solver needs the room.
     finite = np.isfinite(features).all(1)
     features, labels = features[finite], labels[finite]
-    weights = np.ones(len(labels))
+    weights, classes = np.ones(len(labels)), len(split.class_names)
+    rows = _label_rows(labels, classes)
     if config.class_weights or config.balanced_sampling:
-        own = labels if split.multi_label else labels.argmax(1)
+        own = rows if split.multi_label else labels
         weights = weighting.example_weights(dataclasses.replace(split, labels=own))
-    spread = config.label_smoothing / (2 if split.multi_label else labels.shape[1])
-    targets = labels * (1 - config.label_smoothing) + spread
+    floor = config.label_smoothing / (2 if split.multi_label else classes)
     binary = split.multi_label or config.binary_cross_entropy
-    kernel, bias = logistic_regression.fit(features, targets, weights, binary)
+    problem = Problem(features, rows, weights, binary, config.label_smoothing, floor)
+    solver = logistic_regression if _iterates(*layer.kernel.shape) else linear_discriminant
+    kernel, bias = solver.fit(problem, progress)
+    objective, tensor = trainer.step.objective, keras.ops.convert_to_tensor
+    for part in large_arrays.row_blocks(len(labels), max(classes, 512)):
+        progress("scoring")
+        outputs = {"logits": tensor(features[part] @ kernel + bias)}
+        losses, details = objective.score((None, tensor(rows[part].toarray(), "float32")), outputs)
+        objective.measure(ExampleOutputs(details, losses, keras.ops.ones_like(losses)))
     averages = {id(weight): average for weight, average in trainer.step.updater.averages}
     for variable, value in ((layer.kernel, kernel), (layer.bias, bias)):
         variable.assign(value)
         averages.get(id(variable), variable).assign(value)
-    objective, tensor = trainer.step.objective, keras.ops.convert_to_tensor
-    for start in range(0, len(labels), 4096):
-        part = slice(start, start + 4096)
-        outputs = {"logits": tensor(features[part] @ kernel + bias)}
-        losses, details = objective.score((None, tensor(labels[part])), outputs)
-        objective.measure(ExampleOutputs(details, losses, keras.ops.ones_like(losses)))
 
 
 class _Polling(keras.callbacks.Callback):

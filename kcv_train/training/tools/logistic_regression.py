@@ -1,7 +1,11 @@
-"""Fits a linear classifier to fixed features. NumPy and SciPy only."""
+"""Fits a logistic regression to fixed features."""
+
+import dataclasses
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize
+
+from kcv_train.training.tools.probe_problem import Problem, Progress, standardization
 
 #: Penalties that are tried, strongest first, each starting from the solution before it.
 _PENALTIES = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5)
@@ -10,51 +14,60 @@ _FOLDS = 5
 _LARGE = 10**8
 
 
-def fit(
-    features: np.ndarray, labels: np.ndarray, weights: np.ndarray, binary: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the kernel and bias of a logistic regression on `labels`, [examples, classes].
+def fit(problem: Problem, progress: Progress = lambda _: None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the kernel and the bias.
 
     The L2 penalty is the one with the lowest cross-validated loss. Only these examples take part,
     so the validation split stays unseen.
-
-    Args:
-        binary: Score each class with a sigmoid, not all with a softmax.
     """
-    mean, spread = features.mean(0), features.std(0)
-    spread = np.maximum(spread, 0.1 * spread.mean()) + 1e-12  # Keeps dead units quiet.
+    features = problem.inputs
+    mean, spread = standardization(features)
     inputs = np.hstack([(features - mean) / spread, np.ones((len(features), 1), np.float32)])
-    order = np.argsort(labels.argmax(1), kind="stable")
-    folds = (np.argsort(order) % _FOLDS)[None] == np.arange(_FOLDS)[:, None]
-    folds = [held for held in folds if held.any() and not held.all()]
-    losses = np.zeros(len(_PENALTIES))
-    for held in folds[: 1 if features.size * labels.shape[1] > _LARGE else None]:
-        data, solution = (inputs[~held], labels[~held], weights[~held]), None
+    problem = dataclasses.replace(problem, inputs=inputs)
+    order = np.argsort(problem.labels.argmax(1), kind="stable")
+    fold_of = np.argsort(order) % _FOLDS
+    folds = [held for n in range(_FOLDS) if (held := fold_of == n).any() and not held.all()]
+    folds = folds[: 1 if features.size * problem.classes > _LARGE else None]
+    losses, fits, done = np.zeros(len(_PENALTIES)), len(folds) * len(_PENALTIES) + 1, 0
+
+    def report(step: str) -> None:
+        progress(f"fit {done + 1}/{fits}, {step}")
+
+    for held in folds:
+        training, scored, solution = problem.subset(~held), problem.subset(held), None
         for index, penalty in enumerate(_PENALTIES):
-            solution = solve(*data, binary, penalty, solution)
-            losses[index] += _loss(inputs[held] @ solution, labels[held], binary)[0] @ weights[held]
-    solution = solve(inputs, labels, weights, binary, _PENALTIES[int(losses.argmin())])
+            solution = solve(training, penalty, solution, report)
+            for rows, targets in scored.blocks():
+                each, _ = scored.loss(scored.inputs[rows] @ solution, targets)
+                losses[index] += each @ scored.weights[rows]
+            done += 1
+    solution = solve(problem, _PENALTIES[int(losses.argmin())], None, report)
     kernel = solution[:-1] / spread[:, None]
     return kernel, solution[-1] - mean @ kernel
 
 
 def solve(
-    inputs: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    binary: bool,
+    problem: Problem,
     penalty: float,
     start: np.ndarray | None = None,
+    progress: Progress = lambda _: None,
 ) -> np.ndarray:
     """Minimises the mean loss plus penalty / 2 times the squares of all rows but the last."""
-    shape, fractions = (inputs.shape[1], labels.shape[1]), weights / weights.sum()
+    inputs, fractions = problem.inputs, problem.weights / problem.weights.sum()
+    shape, passes = (inputs.shape[1], problem.classes), 0
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal passes
+        passes += 1
         solution = flat.reshape(shape)
-        losses, slopes = _loss(inputs @ solution.astype(np.float32), labels, binary)
-        gradient = (inputs.T @ (slopes * fractions[:, None]).astype(np.float32)).astype(np.float64)
+        rounded, total, gradient = solution.astype(np.float32), 0.0, np.zeros(shape)
+        for rows, targets in problem.blocks():
+            progress(f"pass {passes}")
+            losses, slopes = problem.loss(inputs[rows] @ rounded, targets)
+            total += losses @ fractions[rows]
+            gradient += inputs[rows].T @ (slopes * fractions[rows, None]).astype(np.float32)
         gradient[:-1] += penalty * solution[:-1]
-        return losses @ fractions + penalty / 2 * np.sum(solution[:-1] ** 2), gradient.ravel()
+        return total + penalty / 2 * np.sum(solution[:-1] ** 2), gradient.ravel()
 
     first = np.zeros(shape) if start is None else start
     options = {"maxiter": 100, "ftol": 1e-7}
@@ -62,12 +75,3 @@ def solve(
         objective, first.ravel(), jac=True, method="L-BFGS-B", options=options
     )
     return found.x.reshape(shape).astype(np.float32)
-
-
-def _loss(logits: np.ndarray, labels: np.ndarray, binary: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each example's loss, and its gradient by the logits."""
-    if binary:
-        losses = np.logaddexp(0, logits) - labels * logits
-        return losses.sum(1, dtype=np.float64), special.expit(logits) - labels
-    logs = special.log_softmax(logits, 1)
-    return -(labels * logs).sum(1, dtype=np.float64), np.exp(logs) - labels

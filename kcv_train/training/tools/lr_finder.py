@@ -90,7 +90,9 @@ def _losses(
         log.info("Fitting the classifier alone first, as the run would.")
         sample = workload.pipeline(linear_probe.spread_over(train, _PROBED_IMAGES), config, batch)
         chunks = []
-        trainer.on_evaluated = lambda examples: chunks.append(linear_probe.chunk_of(examples))
+        trainer.on_evaluated = lambda examples: chunks.append(
+            linear_probe.chunk_of(examples, train)
+        )
         trainer.evaluate(sample.evaluation(), steps=sample.evaluation_steps, verbose=0)
         linear_probe.fit_classifier(config, train, trainer, chunks)
     trainer.enter(planned.phases.probe_epochs)

@@ -45,7 +45,7 @@ def test_recordio_joins_parts_and_keeps_trailing_zeros(tmp_path):
 )
 def test_recordio_label_arrays(tmp_path, labels, expected):
     split = find(write_recordio(tmp_path / "a.rec", pairs(*labels)))["train"]
-    assert split.labels.tolist() == expected
+    assert (split.labels.toarray() if split.multi_label else split.labels).tolist() == expected
     assert images(split) == [png(0), png(1)]
 
 

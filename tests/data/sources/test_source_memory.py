@@ -35,7 +35,7 @@ def test_multi_hot_labels_and_keras_datasets_pairs():
     rows = np.eye(3)[LABELS] + np.eye(3)[(LABELS + 1) % 3]
     found = open_all(((IMAGES, rows), (IMAGES[:2], rows[:2])))
     assert found.train.multi_label and found.train.labels.dtype == np.uint8
-    assert found.validation.labels.tolist() == [[1, 1, 0], [0, 1, 1]]
+    assert found.validation.labels.toarray().tolist() == [[1, 1, 0], [0, 1, 1]]
 
 
 def dataset(*columns):

@@ -85,7 +85,7 @@ def test_text_labels_and_label_lists(tmp_path):
     path = write_tfrecord(tmp_path / "a.tfrecord", [{"image": png(0), "label": n} for n in "ba"])
     assert names(find(path)["train"]) == ["b", "a"]
     write_tfrecord(path, imagenet_records([[1, 3], [], [2]]))
-    assert find(path)["train"].labels.tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+    assert find(path)["train"].labels.toarray().tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
 
 
 def test_a_damaged_image_costs_only_its_own_record(folder):

@@ -53,7 +53,7 @@ class ClassificationObjective(Objective):
         else:
             self._built_in = [
                 keras.metrics.CategoricalAccuracy(name="accuracy"),
-                keras.metrics.TopKCategoricalAccuracy(min(5, classes), name="top5_accuracy"),
+                keras.metrics.MeanMetricWrapper(_in_top_five, name="top5_accuracy"),
             ]
             self._others = []
         self._others += [_metric(m) for m in metrics if m not in ("accuracy", "acc")]
@@ -120,6 +120,10 @@ class ClassificationObjective(Objective):
             )
         return self.results()
 
+    def migrated(self, stored: np.ndarray) -> np.ndarray:
+        first = self._built_in[0]
+        return first.in_own_bins(stored) if isinstance(first, MeanAveragePrecision) else stored
+
     def _output_for(self, user: Any, logits: Tensor) -> Tensor:
         if _takes_logits(user):
             return logits
@@ -128,7 +132,7 @@ class ClassificationObjective(Objective):
 
     def _check_on_sample(self, classes: int) -> None:
         """Fails early on a loss or metric that does not fit, and builds those that build late."""
-        labels = ops.convert_to_tensor(np.eye(classes + 1, classes, dtype="float32")[:3])
+        labels = ops.convert_to_tensor(np.eye(3, classes, dtype="float32"))
         try:
             losses, details = self.score((None, labels), {"logits": labels})
             results = self.measure(ExampleOutputs(details, losses, ops.ones(3)))
@@ -144,6 +148,17 @@ class ClassificationObjective(Objective):
             raise UsageError(f"The metric {several[0]!r} must give one number. Average it.")
         for metric in self.metrics:
             metric.reset_state()
+
+
+def _in_top_five(labels: Tensor, logits: Tensor) -> Tensor:
+    """A tie goes to the lower index, as for top-1. Keras's metric counts every tie as a hit."""
+    true = ops.expand_dims(ops.argmax(labels, -1), -1)
+    own = ops.take_along_axis(logits, true, -1)
+    ahead = ops.where(
+        ops.arange(logits.shape[-1], dtype=true.dtype) < true, logits >= own, logits > own
+    )
+    hit = ops.logical_and(ops.sum(ops.cast(ahead, "int32"), -1) < 5, ops.isfinite(own[:, 0]))
+    return ops.cast(hit, "float32")
 
 
 def _takes_logits(loss_or_metric: Any) -> bool:

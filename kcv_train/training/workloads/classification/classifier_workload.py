@@ -15,6 +15,7 @@ from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.splits.opening import identity, open_splits
 from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
+from kcv_train.errors import UsageError
 from kcv_train.inference import temperature_scaling
 from kcv_train.models import creation, model_settings
 from kcv_train.reporting import report_data
@@ -45,6 +46,8 @@ from kcv_train.training.workloads.workload import Workload
 from kcv_train.utils import fs, log
 from kcv_train.utils.text import plural
 
+#: Every batch has dense labels and logits, and the last layer a column, for each.
+MOST_CLASSES = 100_000
 _BATCH_NORM_IMAGES = 256
 _STALE_FRACTION = 0.01
 
@@ -55,6 +58,11 @@ class ClassifierWorkload(Workload):
         self._code, self._hosts, self._devices = code, hosts, devices
         config = model_settings.resolve(config, code.model)
         self.splits = splits = open_splits(config)
+        if (classes := len(splits.train.class_names)) > MOST_CLASSES:
+            raise UsageError(
+                f"The data has {classes:,} classes, and training takes at most {MOST_CLASSES:,}. "
+                "If those are not the labels, give --label_column or --label_pattern."
+            )
         pixel_range = config.pixel_range or splits.train.store.scaled_from
         self.config = config = config.replace(pixel_range=pixel_range)
         self._findings = quick_check(splits, config)
