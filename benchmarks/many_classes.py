@@ -3,7 +3,7 @@
     python benchmarks/many_classes.py [--classes 2000 20000]
 
 The data is a list of 50,000 generated images of 16 pixels, or two for each class if that is more,
-of which every tenth validates. The model is tiny, with 384 features, so what grows is the cost of
+of which about 5,000 validate. The model is tiny, with 384 features, so what grows is the cost of
 the classes. Each command runs in a process of its own.
 """
 
@@ -78,7 +78,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             write_data(root := pathlib.Path(folder), classes)
             for title, arguments in commands.items():
-                if title == "train" or args.only in title:
+                if args.only in title or (title == "train" and "probe" in args.only):
                     measure(title, arguments, root)
 
 

@@ -1,9 +1,10 @@
-"""Accuracy, loss and calibration of a model's predictions. NumPy only."""
+"""Accuracy, loss and calibration of a model's predictions."""
 
 import math
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from kcv_train.inference.outputs import Predictions
 from kcv_train.utils import large_arrays
@@ -20,7 +21,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def probabilities(logits: np.ndarray, multi_label: bool, temperature: float = 1.0) -> np.ndarray:
     scaled = np.asarray(logits, np.float64) / temperature
-    return np.exp(-np.logaddexp(0, -scaled) if multi_label else log_softmax(scaled))
+    return special.expit(scaled) if multi_label else np.exp(log_softmax(scaled))
 
 
 def wilson_interval(hits: int, count: int) -> list[float]:

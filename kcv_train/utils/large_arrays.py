@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from kcv_train.errors import RunError
 
-_MOST_BYTES_IN_MEMORY = 2**26
-BLOCK_VALUES = 2**21
+_MOST_BYTES_IN_MEMORY = 2**25
+BLOCK_VALUES = 2**19
 
 
 def zeros(rows: int, columns: int, dtype: npt.DTypeLike) -> np.ndarray:
@@ -49,11 +49,11 @@ def row_blocks(rows: int, columns: int, *arrays: np.ndarray) -> Iterator[slice]:
 
 def columns_of(array: np.ndarray) -> Iterator[np.ndarray]:
     """Yields a copy of each column."""
-    step = max(1, 8 * BLOCK_VALUES // max(len(array), 1))
+    step = max(1, 16 * BLOCK_VALUES // max(len(array), 1))
     for start in range(0, array.shape[1], step):
         part = array[:, start : start + step]
         copy = np.empty(part.shape[::-1], array.dtype)
-        for rows in row_blocks(len(array), array.shape[1] // 8, array):
+        for rows in row_blocks(len(array), array.shape[1] // 16, array):
             copy[:, rows] = part[rows].T
         yield from copy
 

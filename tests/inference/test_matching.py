@@ -18,7 +18,7 @@ def labels_of(data, names=ANIMALS, multi_label=False, named=True, **more):
     )
     split = eval_data.select(classifier, data, more.pop("split", None), **more).split
     assert split.class_names == tuple(names)
-    return split.labels.tolist()
+    return (split.labels.toarray() if multi_label else split.labels).tolist()
 
 
 def arrays(*labels):
@@ -94,7 +94,7 @@ def test_the_split_is_validation_then_test_unless_named(tmp_path):
     for split, name in (("train", "cat"), ("test", "fox")):
         pictures.folders(tmp_path / split, [name], 1)
     assert labels_of(tmp_path) == [2]
-    with pytest.raises(UsageError, match=r"no 'validation' split .* only: test, train"):
+    with pytest.raises(UsageError, match=r"no 'validation' split .* only: train, test"):
         labels_of(tmp_path, split="val")
     pictures.folders(tmp_path / "val", ["owl"], 1)
     assert labels_of(tmp_path) == [3]

@@ -21,7 +21,6 @@ from support.made_up_runs import words
 import kcv_train
 from kcv_train import Config, UsageError
 from kcv_train.cli import main
-from kcv_train.config import Config
 from kcv_train.data import demo
 from kcv_train.data.sources import stream
 from kcv_train.data.splits.opening import open_split

@@ -221,7 +221,7 @@ def fit_classifier(
     solver = logistic_regression if _iterates(*layer.kernel.shape) else linear_discriminant
     kernel, bias = solver.fit(problem, progress)
     objective, tensor = trainer.step.objective, keras.ops.convert_to_tensor
-    for part in large_arrays.row_blocks(len(labels), max(classes, 512)):
+    for part in large_arrays.row_blocks(len(labels), max(classes, 128)):
         progress("scoring")
         outputs = {"logits": tensor(features[part] @ kernel + bias)}
         losses, details = objective.score((None, tensor(rows[part].toarray(), "float32")), outputs)
