@@ -245,9 +245,11 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> tuple[st
             raise UsageError(
                 f"{name} is not {encoding} ({error}). Give another --encoding."
             ) from None
-    found = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
-    ).best()
+    )
+    # Any bytes pass for Windows-1252, which may even outrank rare Chinese characters in UTF-8.
+    found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if found is None:
         raise UsageError(f"{name} is not UTF-8. Name its encoding, as with --encoding shift_jis.")
     return str(found), None if found.encoding == "utf_8" else found.encoding

@@ -13,6 +13,7 @@ import tensorflow as tf
 from PIL import Image
 from scipy import special
 from support import images as pictures
+from support.source_files import put, write_folders
 
 import kcv_train
 from kcv_train import UsageError
@@ -235,3 +236,19 @@ def test_a_published_model_agrees_with_timm_on_numbered_labels(shared_data, tmp_
     result = kcv_train.evaluate("hf://timm/resnet18.a1_in1k", tmp_path)
     assert (result.examples, result.top1) == (9, 1)
     assert "tench" in str(result)
+
+
+def test_a_run_s_reading_flags_are_not_needed_again(train, tmp_path, capsys):
+    for name, first in (("old", 0), ("new", 50)):
+        write_folders(tmp_path / name, {"scans": 20}, first_seed=first)
+        rows = [
+            f"{first + n:05},{'xy'[n % 2]},{'pq'[n // 10]},{int(n % 5 == 0)}" for n in range(20)
+        ]
+        put(tmp_path / name / "sheet.csv", "\n".join(["ref,dx,site,held", *rows]))
+    run = train(data="old", label_column="dx", split_column="held", epochs=1, report=True)
+    assert "Not used: the column" in (tmp_path / run.dir / "report.html").read_text()
+    for data in (None, "new"):
+        capsys.readouterr()
+        result = kcv_train.evaluate(run.dir, data)
+        assert [(row["name"], row["support"]) for row in result.per_class] == [("x", 2), ("y", 2)]
+        assert "labels in `dx`, splits in `held`" in capsys.readouterr().err

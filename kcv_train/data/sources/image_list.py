@@ -150,12 +150,17 @@ def open_list(table: Table, root: str, search: ImageSearch, options: ReadOptions
     ):
         table = table.with_header_as_row()
     cells = table.columns[place].cells
-    # Where the others name image files, a row that does not is a note or a total.
+    # Where the others name image files, a row that does not is a note or a total. Among bare
+    # ids, only the last row is taken for one.
     typed = sum(map(has_image_suffix, cells)) > len(cells) / 2
-    real = bytes(has_image_suffix(c) or bool(c and (not typed or finder.find(c))) for c in cells)
+    real = bytearray(
+        has_image_suffix(c) or bool(c and (not typed or finder.find(c))) for c in cells
+    )
+    if not typed and len(cells) > 2 and not finder.find(cells[len(cells) - 1]):
+        real[-1] = False
     left_out = [line for line, kept in zip(table.lines, real, strict=True) if not kept]
     if left_out:
-        table = table.only_rows(real)
+        table = table.only_rows(bytes(real))
     also = table.columns[others[0][0].number - 1] if others else None
     return ImageList(table, table.columns[place], split, search, options, also, left_out)
 

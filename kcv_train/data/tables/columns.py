@@ -8,7 +8,7 @@ import numpy as np
 
 from kcv_train.data.splits import names
 from kcv_train.data.splits.stored import whole_number
-from kcv_train.data.tables.label_cells import is_flags, positives
+from kcv_train.data.tables.label_cells import is_flags, positives, stray_row
 from kcv_train.data.tables.table import (
     LABEL_HEADINGS,
     SPLIT_HEADINGS,
@@ -17,7 +17,7 @@ from kcv_train.data.tables.table import (
     Table,
     plain,
 )
-from kcv_train.errors import did_you_mean
+from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.utils.text import clip, some
 
 _NOT_LABELS = ("id", "index", "unnamed0", "text", "caption", "width", "height")
@@ -83,12 +83,12 @@ def described(columns: Sequence[Column]) -> str:
     return f"the column{'s' if len(columns) > 1 else ''} {listed}"
 
 
-def _one_hot(columns: Sequence[Column]) -> bool:
+def _one_hot(columns: Sequence[Column], least: float = 0.9) -> bool:
     """A few rows may have no class."""
     if len(columns) < 2:
         return False
     counts = sum((positives(column) for column in columns), np.zeros(1, np.int32))
-    return bool(counts.max() == 1 and counts.mean() >= 0.9)
+    return bool(counts.max() == 1 and counts.mean() >= least)
 
 
 def guess_splits(table: Table, free: Sequence[Column]) -> list[Column]:
@@ -187,6 +187,7 @@ def guess_labels(
     filled = [c for c in free if any(c.cells) and plain(c.heading) not in _NOT_LABELS]
     flags = [column for column in filled if is_flags(column)]
     headed = _best_headed(table, filled, LABEL_HEADINGS, "--label_column")
+    _refuse_stray_cells(table, filled, flags, headed)
     if _one_hot(flags) and all(column in flags for column in headed):
         return Guess(flags, [])
     if headed and headed[0] in flags and len(flags) > 1:
@@ -210,6 +211,21 @@ def guess_labels(
     if len(plausible) == 1 and whole_number(min(plausible[0].values)) is None:
         return Guess(plausible, [])
     raise _undecided(table, plausible or filled)
+
+
+def _refuse_stray_cells(
+    table: Table, filled: Sequence[Column], flags: Sequence[Column], headed: Sequence[Column]
+) -> None:
+    """One mistyped cell must not take its class out of a column per class."""
+    if not flags or any(column not in flags for column in headed[:1]):
+        return
+    for column in filled:
+        row = None if column in flags else stray_row(column)
+        if row is not None and (not headed or _one_hot([*flags, column], least=0.8)):
+            raise UsageError(
+                f"{table}, line {table.lines[row]} has {column.cells[row]!r} in {column}, whose "
+                "other cells are 0 or 1. Correct it or, if that is no class, give --label_column."
+            )
 
 
 def same_groups(first: Iterable[object], second: Iterable[object]) -> bool:

@@ -30,7 +30,7 @@ def flag(cell: str) -> int | None:
     """Returns 1, 0 or -1 for a cell that says so, and None for any other. An empty one is 0."""
     if cell.lower() in ("true", "false") or _NO_LABEL.fullmatch(cell):
         return int(cell.lower() == "true")
-    number = whole_number(re.sub(r"[.,]0+$", "", cell))
+    number = whole_number(re.sub(r"[.,]0+$", "", unicodedata.normalize("NFKC", cell)))
     return number if number in (-1, 0, 1) else None
 
 
@@ -39,6 +39,16 @@ def is_flags(column: Column) -> bool:
     if any(flag(cell) is None for cell in itertools.islice(column.cells, 20)):
         return False
     return all(flag(value) is not None for value in column.values)
+
+
+def stray_row(column: Column) -> int | None:
+    """Returns the first row that is neither 0 nor 1, if the column is of flags but for a few."""
+    strays = {value for value in column.values if flag(value) is None}
+    if not 0 < len(strays) <= 3 or not positives(column).any():
+        return None
+    rows = [row for row, cell in enumerate(column.cells) if cell in strays]
+    is_count = all(whole_number(value) is not None for value in strays) and len(rows) > 1
+    return rows[0] if len(rows) <= max(1, len(column.cells) / 100) and not is_count else None
 
 
 def positives(column: Column) -> np.ndarray:

@@ -165,12 +165,17 @@ def chunk_of(examples: ExampleOutputs, split: Split) -> Chunk:
     }
 
 
-def _label_rows(kept: np.ndarray, classes: int) -> sparse.csr_array:
-    """Unpacks the labels of chunks."""
-    if kept.ndim == 1:
-        return label_rows.of(kept, None, classes)
-    blocks = large_arrays.row_blocks(len(kept), classes)
-    return sparse.vstack([sparse.csr_array(np.unpackbits(kept[b], 1, classes)) for b in blocks])
+def _take_examples(batches: list[Chunk], classes: int) -> tuple[np.ndarray, sparse.csr_array]:
+    """Returns the usable features and labels. Empties the list, since the solver needs the room."""
+    features, labels = [], []
+    for batch in batches:
+        usable = batch["mask"] & np.isfinite(batch["features"]).all(1)
+        features.append(batch.pop("features")[usable])
+        if (kept := batch.pop("labels")[usable]).ndim == 1:
+            labels.append(label_rows.of(kept, None, classes))
+        else:
+            labels.append(sparse.csr_array(np.unpackbits(kept, 1, classes)))
+    return np.concatenate(features), sparse.vstack(labels, "csr")
 
 
 def with_every_class(split: Split, most: int) -> Split:
@@ -203,17 +208,11 @@ def fit_classifier(
 ) -> None:
     """Sets the last layer from the examples of `split`, and adds their scores to the metrics."""
     layer = trainer.network.get_layer("logits")
-    features, labels = (
-        np.concatenate([batch[name][batch["mask"]] for batch in batches])
-        for name in ("features", "labels")
-    )
-    batches.clear()  # The solver needs the room.
-    finite = np.isfinite(features).all(1)
-    features, labels = features[finite], labels[finite]
-    weights, classes = np.ones(len(labels)), len(split.class_names)
-    rows = _label_rows(labels, classes)
+    classes = len(split.class_names)
+    features, rows = _take_examples(batches, classes)
+    weights = np.ones(len(features))
     if config.class_weights or config.balanced_sampling:
-        own = rows if split.multi_label else labels
+        own = rows if split.multi_label else rows.indices
         weights = weighting.example_weights(dataclasses.replace(split, labels=own))
     floor = config.label_smoothing / (2 if split.multi_label else classes)
     binary = split.multi_label or config.binary_cross_entropy
@@ -221,7 +220,7 @@ def fit_classifier(
     solver = logistic_regression if _iterates(*layer.kernel.shape) else linear_discriminant
     kernel, bias = solver.fit(problem, progress)
     objective, tensor = trainer.step.objective, keras.ops.convert_to_tensor
-    for part in large_arrays.row_blocks(len(labels), max(classes, 128)):
+    for part in large_arrays.row_blocks(len(features), max(classes, 128)):
         progress("scoring")
         outputs = {"logits": tensor(features[part] @ kernel + bias)}
         losses, details = objective.score((None, tensor(rows[part].toarray(), "float32")), outputs)

@@ -150,6 +150,20 @@ def test_a_column_called_train_may_be_a_class(listed):
     assert found == {"train": ["boat", "car"], "test": ["boat"]}
 
 
+def test_a_stray_cell_or_a_total_among_class_columns(tmp_path):
+    write_folders(tmp_path, {"im": 6})
+    rows = "id,bow,target\n" + "".join(f"0000{n},{n % 2},{1 - n % 2}\n" for n in range(6))
+    for text in (rows + "Total,3,3\n", rows.replace(",1,", ",\uff11,")):
+        found = find(put(tmp_path / "labels.csv", text))
+        assert counts(found) == {"train": each(3, "bow,target")}
+    with pytest.raises(UsageError, match="line 3 has 'ca 1' in `bow`"):
+        find(put(tmp_path / "labels.csv", rows.replace("1,1,", "1,ca 1,")))
+
+
+def test_utf8_is_never_taken_for_windows_1252(listed):
+    assert listed("label", "掉隔沮盒", "Möwe", "dog")["train"] == ["掉隔沮盒", "Möwe", "dog"]
+
+
 def test_flags_beside_a_label_column(listed, capsys):
     rows = ("1,1", "0,1", "0,0")
     assert listed("label,is_blurry", *rows) == {"train": ["1", "0", "0"]}
