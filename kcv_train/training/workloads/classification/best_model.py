@@ -5,7 +5,7 @@ import contextlib
 from kcv_train.config import PREPROCESSING
 from kcv_train.inference.outputs import Predictions
 from kcv_train.runs import checkpoints, history, model_file
-from kcv_train.runs.file_names import BEST_MODEL, BEST_WEIGHTS
+from kcv_train.runs.file_names import BEST_MODEL, BEST_WEIGHTS, LAST_MODEL
 from kcv_train.training.callbacks.epoch_files import EpochFiles
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.job import Job
@@ -59,6 +59,10 @@ class BestModel(EpochFiles):
         row = history.best(rows, job.record.metric) or rows[-1]
         with self._trainer.averaged():
             last = self._trainer.network.get_weights()
+            if not job.folder.has(LAST_MODEL):  # Only the checkpoints may have survived.
+                metadata = {**self._metadata, "metrics": rows[-1]}
+                model = model_file.keras_bytes(self._trainer.network, metadata)
+                fs.write(job.folder.path(LAST_MODEL), model)
         if source := self._load_weights_of(row):
             log.warn(f"{BEST_MODEL} was missing or damaged, and is rebuilt from {source}.")
         else:
