@@ -148,7 +148,7 @@ def test_head_settings():
     [
         (
             {"model_name": "yolov5s-cls", "pretrained": True},
-            "no pretrained weights.*--nopretrained",
+            "no known pretrained weights.*--nopretrained",
         ),
         ({"pretrained": "absent.h5"}, "does not exist"),
         ({"pretrained": "."}, "no best.keras and no model.safetensors"),
