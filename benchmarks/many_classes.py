@@ -2,8 +2,8 @@
 
     python benchmarks/many_classes.py [--classes 2000 20000]
 
-The data is a list of 50,000 generated images of 16 pixels, or two for each class if that is more,
-of which about 5,000 validate. The model is tiny, with 384 features, so what grows is the cost of
+The data is a list of generated images of 16 pixels, five for every two classes, of which a tenth
+validate. The model is tiny, with 384 features, so what grows is the cost of
 the classes. Each command runs in a process of its own.
 """
 
@@ -28,16 +28,12 @@ def write_data(root: pathlib.Path, classes: int) -> None:
     patterns = rng.integers(0, 224, (classes, 4, 4, 3), np.uint8).repeat(4, 1).repeat(4, 2)
     (root / "images").mkdir()
     single, multi = ["file,label,split"], ["file,labels,split"]
-    for number in range(max(50_000, 2 * classes)):
+    for number in range(5 * classes // 2):
         label, name = number % classes, f"images/{number}.png"
         Image.fromarray(patterns[label] + rng.integers(0, 32, (16, 16, 3), np.uint8)).save(
             root / name
         )
-        split = (
-            "val"
-            if number >= classes and rng.random() < 5000 / max(50_000 - classes, classes)
-            else "train"
-        )
+        split = "val" if number >= classes and rng.random() < 1 / 6 else "train"
         others = ";".join(f"c{other}" for other in rng.integers(classes, size=2))
         single.append(f"{name},c{label},{split}")
         multi.append(f"{name},c{label};{others},{split}")

@@ -24,7 +24,9 @@ from kcv_train.utils import log
 PARTIAL = ".kcv-partial"
 _STRAY = {"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "$recycle.bin", "@eadir"}
 #: What a text file may be in without `--encoding`.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "cp1252"]
+#: Almost any bytes pass for these, but a text in them has zero bytes.
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _object_store_mounts: list[str] = []
 
 
@@ -245,13 +247,14 @@ def decode_text(data: bytes, name: str, encoding: str | None = None) -> tuple[st
             raise UsageError(
                 f"{name} is not {encoding} ({error}). Give another --encoding."
             ) from None
+    allowed = [*_ENCODINGS, *_WIDE_ENCODINGS] if b"\0" in data else _ENCODINGS
     matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
+        data, cp_isolation=allowed, threshold=1.0, preemptive_behaviour=False
     )
     # Any bytes pass for Windows-1252, which may even outrank rare Chinese characters in UTF-8.
     found = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
     if found is None:
-        raise UsageError(f"{name} is not UTF-8. Name its encoding, as with --encoding shift_jis.")
+        raise UsageError(f"{name} is not UTF-8. Give --encoding, such as cp1251 or shift_jis.")
     return str(found), None if found.encoding == "utf_8" else found.encoding
 
 

@@ -1,5 +1,6 @@
 """A folder of images per class, with or without split folders above them."""
 
+import collections
 import dataclasses
 import itertools
 import os
@@ -24,7 +25,6 @@ from kcv_train.errors import UsageError
 from kcv_train.utils import fs, log
 from kcv_train.utils.text import some
 
-_AS_CLASSES = f"--label_pattern '{path_labels.TOP_FOLDER}'"
 _UNLABELLED = ("unlabeled", "unlabelled")
 
 
@@ -56,9 +56,24 @@ class Layout:
         """Tells whether there are two or more folders, and most are not named like containers."""
         found = list(itertools.islice(self.class_names(), 50))
         containers = list(filter(names.means_storage, found))
+        containers += [name for name in _beside_images(found) if name not in containers]
         if len(containers) == 1 and names.named_split(containers[0]):  # Such as `bus` and `train`.
             return len(found) > 1 and not all(map(names.mentioned_split, found))
         return len(found) > 1 and len(containers) < len(found) / 2
+
+
+def _beside_images(folders: Collection[str]) -> list[str]:
+    """Returns the folders of masks and the like, where the others are plainly the images'."""
+    if any(names.means_images(name) or names.named_split(name) for name in folders):
+        return list(filter(names.mentions_annotations, folders))
+    return []
+
+
+def _as_classes(root: str) -> str:
+    """Returns the flag that makes every folder in `root` a class."""
+    if not any(_subfolders(fs.join(root, name)) for name in _subfolders(root)):
+        return f"--label_pattern '{path_labels.PARENT_FOLDER}'"
+    return f"--data {root} --label_pattern '{path_labels.TOP_FOLDER}'"
 
 
 def read_classes(root: str, skipped: Collection[str] = ()) -> Part | None:
@@ -73,9 +88,12 @@ def read_classes(root: str, skipped: Collection[str] = ()) -> Part | None:
         taken = set(places)
         for number, place in enumerate(places):
             taken.discard(place)
+            masks = _beside_images(_subfolders(fs.join(root, folders[number])))
+            skipped = tuple(f"{folders[number]}/{name}/" for name in masks)
             for name in images_under(root, folders[number], taken):
-                counts[number] += 1
-                yield name
+                if not name.startswith(skipped):
+                    counts[number] += 1
+                    yield name
             taken.add(place)
 
     store = FileStore(root, paths())
@@ -173,7 +191,8 @@ def _one_named_split(root: str, split: str, path: str, others: list[str]) -> Lay
         return Layout(root, {"train": root}, warning=warning if len(inner) > 1 else None)
     warning = (
         f"{path} is read as the {split} split, and {some(alike, 3)} beside it is left out. To "
-        f"validate on that, give it as --validation_data. If they are classes, give {_AS_CLASSES}."
+        f"validate on that, give it as --validation_data. If they are classes, give "
+        f"{_as_classes(root)}."
     )
     return Layout(root, {split: path}, warning=warning if alike else None)
 
@@ -199,7 +218,7 @@ def layout(root: str, classes: Collection[str] = ()) -> Layout:
     if unlabelled and sum(not names.named_split(n) for n in folders if n not in unlabelled) > 1:
         warning = (
             f"{some(unlabelled)} in {root} is taken for unlabelled images and left out. If it is "
-            f"a class, give {_AS_CLASSES}."
+            f"a class, give {_as_classes(root)}."
         )
         return Layout(root, {"train": root}, unlabelled, warning)
     return Layout(root, {"train": root})
@@ -234,7 +253,7 @@ def _refuse_splits_as_classes(root: str, classes: list[str]) -> None:
         raise UsageError(
             f"The folders in {root} ({some(classes)}) are named like splits, and their images have "
             f"no labels. {path_labels.advice(_unwrapped(train))} If the folders are classes, "
-            f"give {_AS_CLASSES}."
+            f"give {_as_classes(root)}."
         )
 
 
@@ -242,7 +261,8 @@ def _has_splits_inside(root: str, classes: list[str]) -> bool:
     """Recognises `CLASS/train/` and `CLASS/test/`."""
 
     def inside(name: str) -> set[str | None]:
-        return set(map(names.named_split, _subfolders(fs.join(root, name))))
+        inner = _subfolders(fs.join(root, name))
+        return set(map(names.named_split, inner.difference(_beside_images(inner))))
 
     return all("train" in (found := inside(name)) and None not in found for name in classes)
 
@@ -276,7 +296,28 @@ def read_layout(found: Layout, options: ReadOptions) -> dict[str, Part]:
         elif len(found.splits) > 1:
             log.warn(f"{folder} has no class folders with images, so it is left out as unlabelled.")
     _refuse_unlabelled(found, parts, options)
+    if "train" in parts:
+        _warn_of_deeper_classes(found.first, parts["train"], options)
     return parts
+
+
+def _warn_of_deeper_classes(root: str, part: Part, options: ReadOptions) -> None:
+    """Recognises `PATIENT/CLASS/`, and classes that are filed under their first letter."""
+    assert isinstance(part.store, FileStore)
+    classes = part.labels.names()
+    if set(classes) <= set(options.classes):
+        return
+    paths = [folder.removeprefix(fs.join(root, "")) for folder in part.store.folder_counts()]
+    pairs = {(path.partition("/")[0], path.rpartition("/")[2]) for path in paths if "/" in path}
+    inner = collections.Counter(name for _, name in pairs if not names.means_images(name))
+    shared = sorted(name for name, count in inner.items() if count > max(len(classes) / 2, 1))
+    by_letter = len(inner) > len(classes) and all(len(name) == 1 for name in classes)
+    if len(shared) > 1 or by_letter:
+        log.warn(
+            f"The classes are read from the folders {some(classes, 3)}, which hold the folders "
+            f"{some(shared or sorted(inner), 3)}. If those are the classes, give --label_pattern "
+            f"'{path_labels.PARENT_FOLDER}'."
+        )
 
 
 def _refuse_unlabelled(found: Layout, parts: dict[str, Part], options: ReadOptions) -> None:

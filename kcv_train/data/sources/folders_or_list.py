@@ -1,5 +1,6 @@
 """Decides whether a folder's image files are labelled by their folders or by a table."""
 
+import collections
 import itertools
 import os
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from kcv_train.data.sources.data_format import ReadOptions
 from kcv_train.data.sources.image_list import ImageList, MissingImages
 from kcv_train.data.splits import names
 from kcv_train.data.splits.stored import Part
-from kcv_train.data.stores.image_tree import images_under
+from kcv_train.data.stores.image_tree import images_under, suffix
 from kcv_train.data.tables import columns
+from kcv_train.data.tables.table import LABEL_HEADINGS
 from kcv_train.errors import UsageError
 from kcv_train.utils import fs, log
 from kcv_train.utils.text import some
@@ -61,12 +63,34 @@ def _from_lists(found: list_files.Discovered) -> dict[str, Part]:
             raise error
     parts = lists.read_lists(chosen)
     rest = [each for each in found.lists if each not in chosen and each.split not in (None, *parts)]
-    if rivals := [str(each.table) for each in rest if each.could_hold_labels()]:
-        log.warn(
-            f"{some(rivals)} also lists images, and is not used. Choose the lists with "
-            "--label_file, separated by commas."
-        )
+    rivals = [str(each.table) for each in rest if each.could_hold_labels()]
+    by_split = _one_for_each_split(found.lists) if rivals else None
+    included = [each for each in rest if chosen[0].includes(each)]
+    if included and set(parts) == {"train"} and not by_split:
+        _warn_of_unused_splits(str(included[0].table))
+    elif rivals:
+        flag = f"give --label_file {by_split}" if by_split else "choose with --label_file"
+        log.warn(f"{some(rivals)} also lists images, and is not used. To use it, {flag}.")
     return parts
+
+
+def _warn_of_unused_splits(table: str) -> None:
+    log.warn(
+        f"{table} seems to give splits. It is not used, so all images count as "
+        "training data. To use its splits, put them in a column of the list of labels."
+    )
+
+
+def _one_for_each_split(found: Sequence[ImageList]) -> str | None:
+    """Returns a value for --label_file: the first list of each split, in one kind of file."""
+    by_kind: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for each in sorted(found, key=lambda each: each.table.path):
+        if each.split:
+            by_kind[suffix(each.table.path)].setdefault(each.split, each.table.path)
+    paths = max(by_kind.values(), key=len, default={})
+    if "train" not in paths or len(paths) < 2:
+        return None
+    return ",".join(dict.fromkeys(paths[split] for split in names.USED_SPLITS if split in paths))
 
 
 def _without_class_folders(
@@ -117,6 +141,10 @@ def _beside_class_folders(
             rivals.append(listed)
     if rivals:
         _warn_of_rivals(rivals, classes)
+    elif set(parts) == {"train"}:
+        for path in found.errors:
+            if "split" in names.words(os.path.basename(path)):
+                _warn_of_unused_splits(path)
     return parts
 
 
@@ -143,19 +171,19 @@ def _says_more(listed: ImageList, classes: Sequence[str], has_splits: bool) -> b
         return _in_class_folders(listed, classes) or listed.could_hold_labels()
     if not listed.has_labels():
         return listed.could_hold_labels()
-    labels = listed.label_columns().columns
-    return any(map(columns.could_be_labels, labels)) and not listed.matches_folders(labels)
+    labels, other = listed.label_columns()
+    differs = any(map(columns.could_be_labels, labels)) and not listed.matches_folders(labels)
+    return differs or bool(other and not listed.table.headed(LABEL_HEADINGS))
 
 
 def _warn_of_rivals(rivals: list[ImageList], classes: Sequence[str]) -> None:
-    by_split = [each for each in rivals if each.split]
-    one_each = len({each.split for each in by_split}) == len(by_split) > 1
-    files = dict.fromkeys(each.table.path for each in (by_split if one_each else rivals[:1]))
-    undecided = rivals[0].could_hold_labels() and not rivals[0].has_labels()
+    files = _one_for_each_split(rivals) or rivals[0].table.path
+    decided = rivals[0].has_labels() and not rivals[0].label_columns().other
+    undecided = rivals[0].could_hold_labels() and not decided
     log.warn(
         f"The classes are read from the folders ({some(classes, 3)}), but "
         f"{some([str(each.table) for each in rivals], 3)} lists images too, with other labels or "
-        f"splits. To read that instead, give --label_file {','.join(files)}"
+        f"splits. To read that instead, give --label_file {files}"
         f"{' and --label_column' if undecided else ''}. --data_format folders keeps the folders "
         "without this warning."
     )

@@ -51,6 +51,14 @@ class ImageList:
         sample = [self.images.cells[rows[at]] for at in spread(len(rows), PROBES)]
         return Finder(self.search, self.table.path, sample, split)
 
+    def includes(self, other: "ImageList") -> bool:
+        """Tells whether it lists the same files as another list does, going by a sample."""
+        cells = {other.images.cells[row] for row in spread(len(other.table.lines), PROBES)}
+        if not cells <= self.images.values:
+            return False
+        finders = [each.finder(range(len(each.table.lines)), each.split) for each in (self, other)]
+        return all(len({os.path.join(f.root, f.name(c)) for f in finders}) == 1 for c in cells)
+
     @functools.cached_property
     def _named_labels(self) -> list[Column]:
         return named_columns(self.table, self.options, "label_column")

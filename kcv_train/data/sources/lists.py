@@ -120,7 +120,7 @@ def _rows_by_split(
 
 
 def _splits_in_paths(files: StringList, labels: Rows) -> dict[str, Sequence[int]]:
-    """Returns the positions in each split, if every file is in a split's folder."""
+    """Returns the positions in each split, if every file's folder or name gives one."""
 
     @functools.lru_cache(4096)
     def split_of(folder: str, own: tuple[str, ...]) -> str | None:
@@ -129,7 +129,9 @@ def _splits_in_paths(files: StringList, labels: Rows) -> dict[str, Sequence[int]
 
     groups: dict[str, array.array[int]] = collections.defaultdict(lambda: array.array("I"))
     for position, file in enumerate(files):
-        if (split := split_of(os.path.dirname(file), labels[position])) is None:
+        folder, name = os.path.split(file)
+        split = split_of(folder, labels[position]) or names.named_split(name.rpartition(".")[0])
+        if split is None:
             return {}
         groups[split].append(position)
     return dict(groups) if len(groups) > 1 and "train" in groups else {}
@@ -172,7 +174,7 @@ def _read_list(listed: ImageList, found: _RowLabels) -> dict[str, Part]:
         by_folder = {} if split or options.split_column else _splits_in_paths(files, labels)
         for name, chosen in by_folder.items():
             own = StringList(files[at] for at in chosen), [labels[at] for at in chosen]
-            located[name], splits_about = (finder.root, *own), ", splits from the images' folders"
+            located[name], splits_about = (finder.root, *own), ", splits from the images' paths"
         if not by_folder:
             located[split or "train"] = finder.root, files, labels
     multi_label = any(len(row) > 1 for _, _, labels in located.values() for row in labels)
@@ -195,6 +197,12 @@ def _announce(listed: ImageList) -> None:
     if table.encoding:
         log.warn(fs.encoding_remark(table.path, table.encoding))
     _leave_out(listed.rows_without_image, listed, "no image")
+    guessed = listed.split_columns if listed.options.split_column is None else []
+    if guessed and guessed[0].values == {"0", "1", "2"}:
+        log.warn(
+            f"If 0, 1 and 2 in {guessed[0]} stand for training, validation and test, give "
+            f"--split_column {columns.as_typed(guessed)}."
+        )
     if (other := listed.also_images) and not names.means_annotations(other.heading):
         log.warn(
             f"Both {listed.images} and {other} of {table} name images, and the first is read. "
@@ -202,8 +210,18 @@ def _announce(listed: ImageList) -> None:
         )
 
 
+def _refuse_whole_beside_splits(lists: Sequence[ImageList]) -> None:
+    for whole, part in itertools.permutations(lists, 2):
+        if not (whole.split or whole.split_columns) and part.split and whole.includes(part):
+            raise UsageError(
+                f"{whole.table} also lists the images of {part.table}, so they would be in two "
+                "splits. Give --label_file the first alone, or one labelled list for each split."
+            )
+
+
 def read_lists(lists: Sequence[ImageList]) -> dict[str, Part]:
     """Reads the lists of one dataset. The others follow the training list's columns."""
+    _refuse_whole_beside_splits(lists)
     parts: dict[str, Part] = {}
     first = None
     tables = collections.defaultdict(list)  # By how they are read.

@@ -16,8 +16,11 @@ _IMAGES = frozenset(
 #: Words that add nothing to a split's name, as in `is_valid` or `trainset`.
 _FILLERS = _IMAGES | {"is", "in", "for", "use", "set", "split", "labels", "list"}
 _JOINED = re.compile(rf"(is)?({'|'.join(SPLIT_NAMES)})({'|'.join(sorted(_FILLERS))}|val)?")
-_ANNOTATIONS = re.compile(r"(annotation|mask|trimap|segmentation|thumbnail|label|split|list)s?")
+_ANNOTATIONS = re.compile(
+    r"(annotation|mask|trimap|segmentation|thumbnail|label|split|list|groundtruth)s?|meta|gt"
+)
 _CONTAINERS = re.compile(r"(part|batch|shard|chunk|fold|folder|patient|subject|study)s?")
+_ORIGINS = re.compile(r"patient|subject|study|case|series|slide|site|hospital|camera|video|source")
 
 
 def canonical_split(name: str) -> str:
@@ -65,7 +68,17 @@ def means_images(name: str) -> bool:
 def means_annotations(name: str) -> bool:
     """Tells whether a folder is named for what accompanies images: `masks`, `train_labels`."""
     rest = [word for word in words(name) if word not in SPLIT_NAMES and word not in _IMAGES]
-    return len(rest) == 1 and bool(_ANNOTATIONS.fullmatch(rest[0]) or rest[0] in ("meta", "gt"))
+    return bool(_ANNOTATIONS.fullmatch("".join(rest)))
+
+
+def mentions_annotations(name: str) -> bool:
+    """Also true of `lung masks` and `SegmentationClass`, which might be classes."""
+    return means_annotations(name) or any(map(_ANNOTATIONS.fullmatch, words(name)))
+
+
+def means_origin(heading: str) -> bool:
+    """Tells whether a column is named for where images come from: `patient_id`, `site`."""
+    return any(map(_ORIGINS.fullmatch, words(heading)))
 
 
 def means_storage(name: str) -> bool:

@@ -204,8 +204,13 @@ def guess_labels(
     if len(found := [column for column in filled if column.values <= known]) == 1:
         return Guess(found, [])
     plausible = [column for column in filled if could_be_labels(column)]
-    if found := [column for column in plausible if matches_folders(column)]:
-        return Guess([max(found, key=lambda c: whole_number(min(c.values)) is None)], [])
+    found = [column for column in plausible if matches_folders(column)]
+    rest = [column for column in plausible if column not in found]
+    if rest and any(names.means_origin(column.heading) for column in found):
+        raise _undecided(table, [*rest, *found])
+    if found:
+        chosen = max(found, key=lambda column: whole_number(min(column.values)) is None)
+        return Guess([chosen], [c for c in rest if not _follows(c, chosen)][:1])
     if len(flags) > 1 and (table.has_header or flags == filled):
         return Guess(flags, [column for column in plausible if column not in flags][:1])
     if len(plausible) == 1 and whole_number(min(plausible[0].values)) is None:
@@ -226,6 +231,11 @@ def _refuse_stray_cells(
                 f"{table}, line {table.lines[row]} has {column.cells[row]!r} in {column}, whose "
                 "other cells are 0 or 1. Correct it or, if that is no class, give --label_column."
             )
+
+
+def _follows(column: Column, other: Column) -> bool:
+    """Tells whether `other` decides the column's value, as a species does its genus."""
+    return len(set(zip(column.cells, other.cells, strict=True))) == len(set(other.cells))
 
 
 def same_groups(first: Iterable[object], second: Iterable[object]) -> bool:

@@ -17,6 +17,7 @@ from kcv_train.data.tables.table import (
     plain,
 )
 from kcv_train.errors import UsageError
+from kcv_train.utils.string_list import StringList
 
 #: How far down the header may be.
 TOP_ROWS = 50
@@ -70,6 +71,8 @@ def from_rows(rows: Iterator[Row], found: Layout, path: str, delimiter: str | No
             continue
         if delimiter:
             _check_quotes(cells, len(header), delimiter, path, line)
+        while len(columns) < len(cells) and not delimiter:
+            columns.append(Column("", len(columns) + 1, StringList([""] * len(lines))))
         lines.append(line)
         for column, cell in zip(columns, itertools.chain(cells, itertools.repeat(""))):  # noqa: B905
             column.cells.append(cell)
@@ -119,6 +122,23 @@ def _file_position(words: list[str]) -> int | None:
     return next((place for place, word in enumerate(words) if has_image_suffix(word)), None)
 
 
+def _lacks_first_heading(text: str) -> int | None:
+    """Returns the line of a header that is one short, since it leaves the row names unheaded."""
+    for (line, header), (_, row) in itertools.pairwise(itertools.islice(_words(text), TOP_ROWS)):
+        if _file_position(header) is not None:
+            break
+        if (place := _file_position(row)) is not None and len(header) == len(row) - 1:
+            if place:
+                return line if plain(header[place - 1]) in IMAGE_HEADINGS else None
+            numbers = all(re.fullmatch(r"-?[\d.]+", word) for word in row[1:])
+            return (
+                line
+                if numbers and len(header) > 1 and plain(header[0]) not in IMAGE_HEADINGS
+                else None
+            )
+    return None
+
+
 def _spaced_rows(text: str) -> Iterator[Row]:
     """Splits at spaces. A longer row has spaces in its file's name or in its last cell."""
     before = after = width = len(text)
@@ -128,9 +148,12 @@ def _spaced_rows(text: str) -> Iterator[Row]:
             before, after = min(before, place), min(after, len(words) - place - 1 or after)
     if before < len(text):
         width = before + 1 + (after if after < len(text) else 0)
+    headless = _lacks_first_heading(text)
     for number, words in _words(text):
         if (place := _file_position(words)) is not None:
             words[before : place + 1] = [" ".join(words[before : place + 1])]
+        elif number == headless:
+            words = ["", *words]
         if len(words) > width:
             words[width - 1 :] = [" ".join(words[width - 1 :])]
         yield number, words

@@ -71,7 +71,7 @@ def test_real_shapes_need_no_flag(shared_data, case, capsys):
     found = find(shared_data / "layouts" / case)
     assert counts(found) == WITHOUT_FLAGS[case]
     assert all(all(images(split)) for split in found.values())
-    doubtful = case in ("comma-names", "test-as-class", "vehicles-nested", "tiny-imagenet")
+    doubtful = case in ("comma-names", "test-as-class", "vehicles-nested", "tiny-imagenet", "cub")
     assert ("Warning" in capsys.readouterr().err) == doubtful
 
 
@@ -491,3 +491,78 @@ def test_a_bad_file_of_class_names(tmp_path):
             Config(class_names=put(tmp_path / "a", text))
     with pytest.raises(UsageError, match=r"Cannot read gone\.txt"):
         Config(class_names="gone.txt")
+
+
+def write_images(root, paths):
+    for number, path in enumerate(paths):
+        put(root / path, png(number))
+
+
+@pytest.mark.parametrize(
+    "header, row",
+    [("8\nbald male", "{0}.png {1} {2}"), ('"file" "bald" "male"', '"{0}" "{0}.png" {1} {2}')],
+)
+def test_a_header_with_no_heading_for_the_row_names_is_not_shifted(tmp_path, header, row):
+    write_images(tmp_path, [f"images/{n}.png" for n in range(8)])
+    rows = [row.format(n, int(n < 2), int(n < 5)) for n in range(8)]
+    (tmp_path / "attributes.txt").write_text("\n".join([header, *rows]))
+    assert counts(find(tmp_path, label_column="male")) == {"train": {"0": 3, "1": 5}}
+
+
+@pytest.mark.parametrize("heading", ["patient_id", "place"])
+def test_a_column_that_matches_the_folders_does_not_win_in_silence(tmp_path, capsys, heading):
+    write_images(tmp_path, paths := [f"P{n // 4}/{n}.png" for n in range(12)])
+    rows = [f"{path},{path[:2]},{'ab'[n % 2]}" for n, path in enumerate(paths)]
+    (tmp_path / "train.csv").write_text("\n".join([f"file,{heading},diagnosis", *rows]))
+    find(tmp_path)
+    assert "--label_column" in capsys.readouterr().err
+    assert counts(find(tmp_path, label_column="diagnosis")) == {"train": each(6, "a,b")}
+
+
+@pytest.mark.parametrize(
+    "inner, expected",
+    [
+        (["images", "lung masks"], {"train": each(1, "a,b")}),
+        (["train", "test", "ground_truth"], {"train": each(1, "a,b"), "test": each(1, "a,b")}),
+        (["gloves", "masks"], {"train": each(2, "a,b")}),
+    ],
+)
+def test_masks_beside_the_images_of_a_class_are_left_out(tmp_path, inner, expected):
+    write_images(tmp_path, [f"{top}/{name}/0.png" for top in "ab" for name in inner])
+    assert counts(find(tmp_path)) == expected
+
+
+@pytest.mark.parametrize(
+    "folders", [["101/ax", "101/bow", "102/ax", "102/bow"], ["a/ax", "a/ant", "b/bow", "b/bee"]]
+)
+def test_classes_one_level_down_get_a_pattern_that_works(tmp_path, capsys, folders):
+    write_images(tmp_path, [f"{folder}/0.png" for folder in folders])
+    find(tmp_path)
+    found = find(tmp_path, **suggested(capsys.readouterr().err, "label_pattern"))
+    assert set(found["train"].class_names) == {folder.split("/")[1] for folder in folders}
+
+
+def test_a_list_of_everything_beside_lists_of_splits(tmp_path, capsys):
+    write_images(tmp_path, [f"images/{n}.png" for n in range(12)])
+    for name, rows in {"labels": range(12), "train_0": range(8), "val_0": range(8, 12)}.items():
+        lines = ["file,label", *(f"{n}.png,{'ab'[n % 2]}" for n in rows)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(lines))
+    find(tmp_path)
+    found = find(tmp_path, **suggested(capsys.readouterr().err, "label_file"))
+    assert counts(found) == {"train": each(4, "a,b"), "validation": each(2, "a,b")}
+    with pytest.raises(UsageError, match="would be in two splits"):
+        find(tmp_path, label_file="labels.csv,val_0.csv")
+
+
+def test_splits_in_the_names_of_listed_files(tmp_path):
+    files = [f"{'train' if n < 4 else 'test'}_{n}.png" for n in range(6)]
+    write_images(tmp_path, files)
+    (tmp_path / "all.txt").write_text("\n".join(f"{f} {'ab'[n % 2]}" for n, f in enumerate(files)))
+    assert counts(find(tmp_path)) == {"train": each(2, "a,b"), "test": each(1, "a,b")}
+
+
+def test_a_short_windows_list_is_not_taken_for_utf16(tmp_path):
+    write_images(tmp_path, [f"i/{n}.png" for n in range(10)])
+    lines = ["file,label", *(f"i/{n}.png,{['Äpfel', 'Öl'][n % 2]}" for n in range(10)), ""]
+    (tmp_path / "labels.csv").write_bytes("\n".join(lines).encode("cp1252"))
+    assert counts(find(tmp_path)) == {"train": each(5, "Äpfel,Öl")}
