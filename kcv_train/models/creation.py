@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import KerasTensor
 
 from kcv_train._compat import keras_internals
@@ -46,22 +47,33 @@ def from_hub(reference: str) -> tuple[keras.Model, dict[str, Any]]:
         raise UsageError(f"{reference} holds weights but no model. {locate.KINDS}")
     size = weights.preprocessing.get("image_size", 224)
     config = model_settings.resolve(Config(pretrained=reference, image_size=size))
+    no_classifier = UsageError(
+        f"{reference} has no classifier that fits its model. Train one: kcv-train train "
+        f"--pretrained {reference} --data PATH."
+    )
     if not (classes := torch_weights.count_classes(weights.file)):
-        raise UsageError(
-            f"{reference} has no classifier. Train one: kcv-train train --pretrained {reference} "
-            "--data PATH."
-        )
+        raise no_classifier
+    images = common.images(config.image_size)
+    logits, head = _from_published(weights, config, images, classes)
+    multi_label = weights.multi_label or classes == 1  # A softmax of one logit is always 1.
+    model = registry.finish(images, logits, weights.model_name, multi_label)
+    classifier = model.get_layer("logits")
+    if not head.layers or head.layers[0][0].shape != tuple(classifier.kernel.shape):
+        raise no_classifier
+    classifier.set_weights(head.layers[0])
     names = _imagenet_names() if weights.class_names == heads.IMAGENET else weights.class_names
     numbers = tuple(map(str, range(classes)))
     names = names if names and len(names) == classes else numbers
-    # The columns are matched by name where they can be, and names may be numerals in any order.
-    own = weights.class_names or ()
-    model = create(config, own if len(own) == len(set(own)) == classes else numbers, False)
     # ImageNet has two classes called "crane".
     first = {name: i for i, name in reversed(list(enumerate(names)))}
     unique = [name if first[name] == i else f"{name} ({i})" for i, name in enumerate(names)]
     preprocessing = {name: getattr(config, name) for name in PREPROCESSING}
-    return model, {"class_names": unique, "multi_label": False, "metrics": {}, **preprocessing}
+    return model, {
+        "class_names": unique,
+        "multi_label": multi_label,
+        "metrics": {},
+        **preprocessing,
+    }
 
 
 def _imagenet_names() -> tuple[str, ...] | None:
@@ -109,13 +121,22 @@ def _from_published(
     if family is None or family.torch is None:
         titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
         raise UsageError(f"{_mismatch(config)}: safetensors files load only into: {titles}.")
-    arguments = {**weights.options, **family.torch.options}
+    stated = {
+        key: value for key, value in weights.options.items() if key not in config.model_kwargs
+    }
+    arguments = {**stated, **family.torch.options}
     logits = registry.apply(name, images, classes, config.model_kwargs, **arguments)
     backbone = keras.Model(images, keras_internals.input_of(logits), name=name)
     if weights.normalisation:
         scaling = backbone.get_layer("normalised")
         scaling.scale, scaling.offset = common.scale_and_offset(*weights.normalisation)
     head = torch_weights.load(backbone, weights.file, family.torch.renames)
+    if head and family.architectures[name].projects and not head[0][1].any():
+        head = []
+    joined = name.startswith("DINOv2")
+    if head and joined and 2 * len(head[0][0]) == backbone.output.shape[-1]:
+        # timm's DINOv2 classifies by the class token alone, the first half of our features.
+        head[0][0] = np.concatenate([head[0][0], np.zeros_like(head[0][0])])
     return logits, PretrainedHead(head, weights.class_names)
 
 

@@ -1,7 +1,7 @@
 """What a file in `architectures/` declares about its models, as its `FAMILY`."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from keras import KerasTensor
@@ -25,6 +25,7 @@ class Architecture:
         apply_pretrained: `(config, images, build)`, for weights that the model's own package
             fetches. `build(**arguments)` calls `apply` with the run's classes and options.
         patch_size: The side of its patches, if it ignores pixels that fill none.
+        projects: In published weights, a last layer with no bias gives an embedding, not classes.
     """
 
     apply: Callable[..., KerasTensor]
@@ -34,6 +35,22 @@ class Architecture:
         Callable[[Config, KerasTensor, Callable[..., KerasTensor]], Pretrained] | None
     ) = None
     patch_size: int | None = None
+    projects: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class TimmModel:
+    """What timm saved of a model. `arguments` are its `model_args` and `global_pool`."""
+
+    architecture: str
+    arguments: dict[str, Any]
+    weight_names: Collection[str]
+
+
+def _average_pooled(saved: TimmModel) -> dict[str, Any]:
+    if saved.arguments.get("global_pool") in ("avg", "fast", "fastavg"):
+        del saved.arguments["global_pool"]
+    return {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +60,17 @@ class TorchCheckpoints:
     Attributes:
         from_transformers: Maps a transformers configuration to the name of the model that fits it
             and further arguments of its `apply`, or to None.
-        renames: (pattern, replacement) pairs from transformers' weight names to timm's, in order.
+        from_timm: Returns further arguments of `apply`, and removes from the model's `arguments`
+            those that it honours. Any that are left get the checkpoint refused.
+        renames: (pattern, replacement) pairs from stored weight names to our layers', in order.
         aliases: Like `Family.aliases`, for names that mean another model outside PyTorch.
         options: Arguments of `apply` for a model whose weights are about to be replaced.
     """
 
-    from_transformers: Callable[[Mapping[str, Any]], tuple[str, dict[str, Any]] | None]
+    from_transformers: Callable[[Mapping[str, Any]], tuple[str, dict[str, Any]] | None] = (
+        lambda config: None
+    )
+    from_timm: Callable[[TimmModel], dict[str, Any]] = _average_pooled
     renames: Sequence[tuple[str, Any]] = ()
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -74,7 +74,8 @@ def _check(name: str, config: Config, whole: bool) -> None:
         registry.check_options(name, config.model_kwargs)
     elif whole and config.model_kwargs:
         raise UsageError(f"The saved {name} cannot be rebuilt, so leave out `model_kwargs`.")
-    if family and (patch := family.architectures[name].patch_size):
+    patch = family and family.architectures[name].patch_size
+    if patch and type(patch := config.model_kwargs.get("patch_size", patch)) is int and patch > 0:
         sides = (*config.image_size, *(config.train_image_size or ()), *config.progressive_sizes)
         if side := next((x for x in sides if x % patch and x > patch), None):
             seen = side - side % patch

@@ -10,7 +10,10 @@ from kcv_train.errors import UsageError, did_you_mean, first_sentence
 from kcv_train.models.architectures import (
     applications,
     common,
+    convnext,
+    efficientnet,
     keras_cv_hub,
+    mobilenet,
     resnet,
     small,
     vit,
@@ -22,6 +25,9 @@ from kcv_train.models.family import Architecture, Family
 #: A new family is a file in `architectures/` and an entry here.
 FAMILIES = [
     resnet.FAMILY,
+    mobilenet.FAMILY,
+    efficientnet.FAMILY,
+    convnext.FAMILY,
     vit.FAMILY,
     yolo.FAMILY,
     small.FAMILY,

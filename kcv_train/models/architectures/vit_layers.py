@@ -85,18 +85,47 @@ class Attention(keras.Layer):
         self.heads = heads
 
     def call(self, qkv: Tensor) -> Tensor:
-        tokens, depth = qkv.shape[1], qkv.shape[2] // (3 * self.heads)
-        q, k, v = (ops.reshape(x, (-1, tokens, self.heads, depth)) for x in ops.split(qkv, 3, -1))
+        return self.attend(*ops.split(qkv, 3, -1))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        queries, depth = q.shape[1], q.shape[2] // self.heads
+        q, k, v = (ops.reshape(x, (-1, x.shape[1], self.heads, depth)) for x in (q, k, v))
         q = ops.transpose(q * depth**-0.5, (0, 2, 1, 3))
         weights = ops.softmax(ops.matmul(q, ops.transpose(k, (0, 2, 3, 1))))
         x = ops.matmul(weights, ops.transpose(v, (0, 2, 1, 3)))
-        return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (-1, tokens, self.heads * depth))
+        return ops.reshape(ops.transpose(x, (0, 2, 1, 3)), (-1, queries, self.heads * depth))
 
     def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return *shape[:2], shape[2] // 3
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "heads": self.heads}
+
+
+@_registered
+class CrossAttention(Attention):
+    """Attention of queries over other tokens' fused keys and values."""
+
+    def call(self, inputs: Tensor) -> Tensor:
+        return self.attend(inputs[0], *ops.split(inputs[1], 2, -1))
+
+    def compute_output_shape(self, shapes: Any) -> tuple[int, ...]:
+        return tuple(shapes[0])
+
+
+@_registered
+class Query(keras.Layer):
+    """Gives one learned token for each sequence, whatever it holds."""
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        normal = keras.initializers.TruncatedNormal(stddev=shape[-1] ** -0.5)
+        self.token = self.add_weight((shape[-1],), normal, name="token")
+
+    def call(self, x: Tensor) -> Tensor:
+        return ops.zeros_like(x[:, :1]) + self.token
+
+    def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[0], 1, shape[2]
 
 
 @_registered
@@ -115,7 +144,7 @@ class LayerScale(keras.Layer):
 
 @_registered
 class TokenPooling(keras.Layer):
-    """Gives the class "token", the "average" token, or "both": the token and the mean patch."""
+    """Gives the "average" token, the class "token", the mean of the "patches", or "both"."""
 
     def __init__(self, mode: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -124,6 +153,8 @@ class TokenPooling(keras.Layer):
     def call(self, x: Tensor) -> Tensor:
         if self.mode == "both":
             return ops.concatenate([x[:, 0], ops.mean(x[:, 1:], axis=1)], axis=-1)
+        if self.mode == "patches":
+            return ops.mean(x[:, 1:], axis=1)
         return x[:, 0] if self.mode == "token" else ops.mean(x, axis=1)
 
     def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,16 +3,23 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
 from kcv_train.errors import UsageError
 from kcv_train.models import registry
+from kcv_train.models.family import TimmModel
 from kcv_train.models.surgery import heads
-from kcv_train.models.weights import hub
+from kcv_train.models.weights import hub, torch_weights
 
 Json = dict[str, Any]
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers.
+#: timm's arguments that change nothing in inference, or only what the weights' shapes tell.
+_HARMLESS = re.compile(
+    r"num_classes|in_chans|(dynamic_)?img_size|strict_img_size|.*drop.*_rate|bn_momentum"
+    r"|zero_init_last|weight_init|fix_init|head_init_scale|pretrained.*|scriptable|exportable|no_jit"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Published:
         preprocessing: Those of `config.PREPROCESSING` that the checkpoint states.
         normalisation: Mean and std of RGB in 0-1, or None for the architecture's defaults.
         options: Further arguments for the architecture.
+        multi_label: Its classifier was trained with a sigmoid for each class.
     """
 
     file: str
@@ -31,6 +39,7 @@ class Published:
     normalisation: tuple[list[float], list[float]] | None = None
     class_names: tuple[str, ...] | None = None
     options: Json = dataclasses.field(default_factory=dict)
+    multi_label: bool = False
 
 
 def from_hub(reference: str) -> Published:
@@ -63,7 +72,7 @@ def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
     try:
         config = read("config.json")
         if "architecture" in config:
-            found = _timm(label, config)
+            found = _timm(label, config, lambda: str(find("model.safetensors", False)))
         else:
             name, options = _transformers_model(label, config)
             processor = read("preprocessor_config.json", True)
@@ -77,7 +86,7 @@ def _read(label: str, find: Callable[[str, bool], str | None]) -> Published:
     return dataclasses.replace(found, file=str(find("model.safetensors", False)))
 
 
-def _timm(label: str, config: Json) -> Published:
+def _timm(label: str, config: Json, weights_file: Callable[[], str]) -> Published:
     architecture, settings = config["architecture"], config.get("pretrained_cfg", config)
     if (name := registry.find_for_torch(architecture)) is None:
         raise _unsupported(label, f"a {architecture}")
@@ -92,12 +101,32 @@ def _timm(label: str, config: Json) -> Published:
         "eval_interpolation": settings.get("interpolation", "bicubic"),
     }
     normalisation = (settings["mean"], settings["std"]) if "mean" in settings else None
-    return Published("", name, preprocessing, normalisation, _names(names))
+    options = _timm_options(label, name, config, weights_file())
+    return Published(
+        "", name, preprocessing, normalisation, _names(names), options, _is_multi_label(config)
+    )
+
+
+def _timm_options(label: str, name: str, config: Json, file: str) -> Json:
+    stated = {"global_pool": config.get("global_pool"), **config.get("model_args", {})}
+    arguments = {
+        k: v for k, v in stated.items() if v not in (None, "") and not _HARMLESS.fullmatch(k)
+    }
+    family = registry.family_of(name)
+    assert family and family.torch
+    saved = TimmModel(config["architecture"], arguments, torch_weights.shapes(file))
+    options = family.torch.from_timm(saved)
+    if arguments:
+        changes = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+        raise _unsupported(label, f"a {saved.architecture} with {changes}")
+    return options
 
 
 def _unsupported(label: str, held: str) -> UsageError:
-    known = [name for family in registry.FAMILIES if family.torch for name in family.architectures]
-    return UsageError(f"{label} holds {held}. These can be loaded: {', '.join(known)}.")
+    titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
+    return UsageError(
+        f"{label} holds {held}. These can be loaded, as `kcv-train models` lists them: {titles}."
+    )
 
 
 def _transformers_model(label: str, config: Json) -> tuple[str, Json]:
@@ -116,9 +145,14 @@ def _transformers(name: str, options: Json, config: Json, processor: Json) -> Pu
     elif "image_mean" in processor:
         normalisation = processor["image_mean"], processor["image_std"]
     preprocessing = _processor_preprocessing(processor, config["model_type"]) if processor else {}
+    names = _names(config.get("id2label"))
     return Published(
-        "", name, preprocessing, normalisation, _names(config.get("id2label")), options
+        "", name, preprocessing, normalisation, names, options, _is_multi_label(config)
     )
+
+
+def _is_multi_label(config: Json) -> bool:
+    return config.get("problem_type") == "multi_label_classification"
 
 
 def _processor_preprocessing(processor: Json, model_type: str) -> Json:

@@ -17,12 +17,13 @@ from kcv_train.utils.text import some
 Arrays = dict[str, np.ndarray]
 
 Renames = Sequence[tuple[str, Any]]
-_CLASSIFIER = (r"^(classifier(\.1)?|fc|head)\.(?=weight|bias)", "logits.")
+_CLASSIFIER = (r"^(classifier(\.1)?|fc|head(\.fc)?)\.(?=weight|bias)", "logits.")
 #: Counters, and what only pretraining or transformers' pooled output uses.
 _UNUSED = re.compile(r"num_batches_tracked$|mask_token$|^(vit\.)?pooler\.dense\.")
 _WEIGHTS = {
     "kernel": "weight",
     "gamma": "weight",
+    "token": "latent",
     "beta": "bias",
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
@@ -43,9 +44,7 @@ def load(backbone: keras.Model, path: str, renames: Renames) -> list[list[np.nda
             if key not in arrays:
                 missing.append(key)
                 continue
-            value = arrays.pop(key)
-            if weight.name == "kernel":
-                value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.T
+            value = _in_keras_layout(arrays.pop(key), layer, weight)
             if value.shape != tuple(weight.shape):
                 raise _mismatch(
                     backbone, path, f"{key} is {value.shape}, not {tuple(weight.shape)}"
@@ -61,11 +60,29 @@ def load(backbone: keras.Model, path: str, renames: Renames) -> list[list[np.nda
     return [[kernel.T, np.zeros(len(kernel), "float32") if bias is None else bias]]
 
 
+def _in_keras_layout(value: np.ndarray, layer: keras.Layer, weight: keras.Variable) -> np.ndarray:
+    if weight.name == "token":
+        return value.ravel()
+    if weight.name != "kernel":
+        return value
+    if value.ndim != 4:
+        return value.T
+    if isinstance(layer, keras.layers.DepthwiseConv2D):
+        return value.transpose(2, 3, 0, 1)
+    is_dense = isinstance(layer, keras.layers.Dense) and value.shape[2:] == (1, 1)
+    return value[:, :, 0, 0].T if is_dense else value.transpose(2, 3, 1, 0)
+
+
+def shapes(path: str) -> dict[str, list[int]]:
+    """Returns the shape of each weight, by its stored name, without reading any."""
+    with _reading(path), safetensors.safe_open(path, "numpy") as file:
+        return {name: file.get_slice(name).get_shape() for name in list(file.keys())}
+
+
 def count_classes(path: str) -> int:
     """Returns how many classes the file's classifier has, or 0 if there is none."""
-    with _reading(path), safetensors.safe_open(path, "numpy") as file:
-        names = [name for name in list(file.keys()) if _our_name(name) == "logits_weight"]
-        return file.get_slice(names[0]).get_shape()[0] if names else 0
+    heads = [shape for name, shape in shapes(path).items() if _our_name(name) == "logits_weight"]
+    return heads[0][0] if heads else 0
 
 
 def resample(positions: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
@@ -114,15 +131,18 @@ def _read(path: str, renames: Renames) -> Arrays:
 
 
 def _split_positions(arrays: Arrays, layer: Tokens) -> None:
-    if "pos_embed" not in arrays or "cls_token" not in arrays:
+    if "pos_embed" not in arrays or layer.class_token != ("cls_token" in arrays):
         return
     table = arrays["pos_embed"][0]
-    side = math.isqrt(len(table) - 1)
-    if side * side == len(table) - 1:
-        del arrays["pos_embed"]
+    side = math.isqrt(len(table))
+    before = len(table) - side * side  # DeiT III's class token has no position.
+    if before not in (0, int(layer.class_token)):
+        return
+    del arrays["pos_embed"]
+    arrays["tokens_positions"] = resample(table[before:].reshape(side, side, -1), layer.grid or ())
+    if layer.class_token:
         arrays["tokens_class_token"] = arrays.pop("cls_token").ravel()
-        arrays["tokens_class_position"] = table[0]
-        arrays["tokens_positions"] = resample(table[1:].reshape(side, side, -1), layer.grid or ())
+        arrays["tokens_class_position"] = table[0] if before else np.zeros_like(table[0])
 
 
 def _mismatch(model: keras.Model, path: str, problem: str) -> UsageError:

@@ -180,8 +180,8 @@ def test_a_local_folder_brings_its_normalisation_and_its_head_stays_for_imagenet
     assert not model.get_layer("logits").bias.numpy().any()
     assert "for 1000 other classes, so a new one" in capsys.readouterr().err
 
-    (tmp_path / "config.json").write_text(json.dumps({**config, "architecture": "resnet18d"}))
-    with pytest.raises(UsageError, match="holds a resnet18d"):
+    (tmp_path / "config.json").write_text(json.dumps({**config, "architecture": "resnest14d"}))
+    with pytest.raises(UsageError, match="holds a resnest14d"):
         model_settings.resolve(Config(pretrained=str(tmp_path)))
 
 
