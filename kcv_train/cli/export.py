@@ -29,7 +29,12 @@ COMMAND = Command(
     {
         "format": Flag(f"One of: {', '.join(catalog.SUFFIXES)}. By default, as --output ends."),
         "output": Flag("File to write; for saved_model, the folder of its versions. Required."),
-        "precision": Flag(f"For litert, one of: {', '.join(catalog.PRECISIONS)}.", "float32"),
+        "precision": Flag(
+            f"For litert and onnx, one of: {', '.join(catalog.PRECISIONS)}.", "float32"
+        ),
+        "fixed_input": Flag(
+            "Take only images of the model's size; the caller resizes.", False, boolean=True
+        ),
         "data": Flag("Images to check and calibrate on, labelled or not; else the run's own."),
         "check_images": Flag(
             "Maximum number of images to compare with predict.", exporter.CHECK_IMAGES

@@ -46,6 +46,17 @@ class Job:
     check: Sequence[str] = ()
     calibration: Sequence[str] = ()
 
+    def images(self, paths: Sequence[str]) -> Iterator[np.ndarray]:
+        """Yields a batch of each file, decoded as someone who serves the model would."""
+        resize = serving.resizer(self.metadata)
+        for path in paths:
+            yield resize(np.array(open_image(pathlib.Path(path).read_bytes()))[None]).numpy()
+
+    def calibration_inputs(self, stages: serving.Stages) -> Iterator[np.ndarray]:
+        """Yields what the network gets for each image that calibrates it."""
+        preprocess = stages.preprocess()
+        return (preprocess(images).numpy() for images in self.images(self.calibration))
+
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
@@ -62,17 +73,12 @@ def perform(job: Job, model: keras.Model) -> Trial:
     with quiet(), tf.device("/cpu:0"), _as_run_error(job):
         module = importlib.import_module(f"kcv_train.exporting.formats.{_MODULES[job.format]}")
         module.convert(serving.stages(model, job.metadata), job)
-        return _try(module.runner(job.path), job.check) if job.check else Trial()
+        return _try(module.runner(job.path), job) if job.check else Trial()
 
 
-def pixels_of(path: str) -> np.ndarray:
-    """Returns a batch of one image, decoded as someone who serves the model would."""
-    return np.array(open_image(pathlib.Path(path).read_bytes()))[None]
-
-
-def _try(run: Runner, paths: Sequence[str]) -> Trial:
-    rows = [run(pixels_of(path))[0].tolist() for path in paths]
-    images, seconds = pixels_of(paths[0]), []
+def _try(run: Runner, job: Job) -> Trial:
+    rows = [run(images)[0].tolist() for images in job.images(job.check)]
+    images, seconds = next(job.images(job.check)), []
     for _ in range(8):
         start = time.perf_counter()
         run(images)

@@ -9,9 +9,10 @@ def text(result: dict[str, Any]) -> str:
     megabytes = result["bytes"] / 1e6
     height, width = result["latency_size"]
     singly = ", one image at a time" if result["format"] == "litert" else ""
+    size = f"{height}x{width}" if result["fixed_input"] else "any height and width"
     rows = {
         "Wrote": f"{printable(result['path'])} ({result['format']}, {result['precision']})",
-        "Input": f"uint8 RGB of any height and width{singly}",
+        "Input": f"uint8 RGB of {size}{singly}",
         "Size": f"{megabytes:,.{1 if megabytes >= 1 else 3}f} MB",
         "Agreement": _agreement(result),
         "Difference": f"{result['mean_difference']:.2g} on average in an image's probabilities, "

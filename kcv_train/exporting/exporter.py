@@ -18,6 +18,7 @@ def export(
     output: str | os.PathLike[str] | None = None,
     *,
     precision: str = "float32",
+    fixed_input: bool = False,
     data: Any = None,
     check_images: int = CHECK_IMAGES,
     **settings: Any,
@@ -30,7 +31,9 @@ def export(
         model: A run folder, a `.keras` file, "hf://owner/name", a run or a Keras model.
         format: "keras", "saved_model", "onnx" or "litert". By default, as `output` ends.
         output: The file; for "saved_model", the folder to which a numbered version is added.
-        precision: For "litert": "float32", "float16", "int8" or "int8_dynamic".
+        precision: For "litert": "float32", "float16", "int8" or "int8_dynamic". For "onnx",
+            the same but for "float16".
+        fixed_input: Take only images of the model's size, and leave the resize to the caller.
         data: Images to check and calibrate on, labelled or not. By default, the run's own.
         check_images: Maximum number of images on which to compare with `predict`.
         **settings: `image_size`, `resize_mode`, `eval_crop`, `eval_interpolation` or
@@ -49,10 +52,14 @@ def export(
     path = parsers.checked(parsers.path, output, "output")
     format, precision = catalog.choose(format, path, precision)
     count = parsers.checked(parsers.integer(1), check_images, "check_images")
-    data = parse("data", data)
+    data, fixed_input = (
+        parse("data", data),
+        parsers.checked(parsers.boolean, fixed_input, "fixed_input"),
+    )
     backend.select(Config())
     from kcv_train.exporting import destination, verify
     from kcv_train.inference import classifier
 
     target = destination.choose(path, format)
-    return verify.export(classifier.load(model, **settings), format, precision, target, data, count)
+    loaded = classifier.load(model, **settings)
+    return verify.export(loaded, format, precision, fixed_input, target, data, count)

@@ -20,16 +20,23 @@ _FIXES = {
     "float32": "another --format",
     "float16": "--precision float32",
     "int8": "--precision int8_dynamic, which suits transformers better",
-    "int8_dynamic": "--precision float16",
+    "int8_dynamic": "--precision float32 or, for litert, float16",
 }
 
 
 def export(
-    classifier: Classifier, format: str, precision: str, target: str, data: Any, count: int
+    classifier: Classifier,
+    format: str,
+    precision: str,
+    fixed_input: bool,
+    target: str,
+    data: Any,
+    count: int,
 ) -> dict[str, Any]:
     """Works in a temporary folder, so that only an export that agrees reaches the target."""
     metadata = {name: getattr(classifier, name) for name in ("class_names", "multi_label")}
     metadata |= {**classifier.preprocessing, "temperature": float(classifier.temperature)}
+    metadata["fixed_input"] = fixed_input
     with tempfile.TemporaryDirectory() as name:
         folder = pathlib.Path(name)
         check = samples.take(classifier, "validation", data, count, folder)
@@ -49,6 +56,7 @@ def export(
         "path": target,
         "format": format,
         "precision": job.precision,
+        "fixed_input": fixed_input,
         "bytes": size,
         "runtime": catalog.RUNTIMES[format],
         "examples": len(check.paths),

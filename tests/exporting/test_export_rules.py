@@ -18,7 +18,7 @@ from kcv_train.exporting import agreement, destination
         ({"format": "coreml", "output": "model"}, "one of keras, saved_model, onnx, litert"),
         ({"format": "litert", "output": "model.onnx"}, r"ends in \.tflite"),
         ({"format": "keras", "output": "model"}, r"ends in \.keras"),
-        ({"output": "model.onnx", "precision": "int8"}, "is for --format litert"),
+        ({"output": "model.onnx", "precision": "float16"}, "is for --format litert"),
         ({"output": "model.keras", "check_images": 0}, "at least 1"),
         ({"output": "model.keras", "imagesize": 8}, "Did you mean image_size"),
     ],

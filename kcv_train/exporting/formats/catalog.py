@@ -12,6 +12,8 @@ from kcv_train.runs import file_names
 _FORMAT_VERSION = 1
 SUFFIXES = {"keras": ".keras", "saved_model": "", "onnx": ".onnx", "litert": ".tflite"}
 PRECISIONS = ("float32", "float16", "int8", "int8_dynamic")
+_QUANTISED = {"litert": PRECISIONS, "onnx": ("float32", "int8", "int8_dynamic")}
+LABELS = "labels.txt"
 RUNTIMES = {
     "keras": "Keras", "saved_model": "TensorFlow", "onnx": "ONNX Runtime", "litert": "LiteRT",
 }  # fmt: skip
@@ -30,8 +32,12 @@ def choose(format: str | None, output: str, precision: str) -> tuple[str, str]:
         fix = f"ends in {SUFFIXES[chosen]}" if SUFFIXES[chosen] else "is a folder's name"
         raise UsageError(f"{output} is no name for --format {chosen}. Give an --output that {fix}.")
     precision = parsers.checked(parsers.Choice(*PRECISIONS), precision, "precision")
-    if precision != "float32" and chosen != "litert":
-        raise UsageError(f"--precision {precision} is for --format litert; {chosen} is float32.")
+    if precision not in (allowed := _QUANTISED.get(chosen, ("float32",))):
+        formats = " or ".join(name for name, each in _QUANTISED.items() if precision in each)
+        raise UsageError(
+            f"--precision {precision} is for --format {formats}; {chosen} is "
+            f"{' or '.join(allowed)}."
+        )
     if absent := [name for name in _MODULES.get(chosen, ()) if not importlib.util.find_spec(name)]:
         raise UsageError(
             f"--format {chosen} needs {', '.join(absent)}. "
@@ -43,6 +49,7 @@ def choose(format: str | None, output: str, precision: str) -> tuple[str, str]:
 def attachments(metadata: dict[str, Any], precision: str = "float32") -> dict[str, str]:
     """Returns the files that travel with an export: its description and its class names."""
     names = list(metadata["class_names"])
+    height, width = metadata["image_size"]
     description = {
         "format_version": _FORMAT_VERSION,
         "input": "images: uint8 RGB [batch, height, width, 3], of any height and width",
@@ -55,12 +62,21 @@ def attachments(metadata: dict[str, Any], precision: str = "float32") -> dict[st
             "temperature": metadata.get("temperature", 1.0),
         },
     }
+    if metadata.get("fixed_input"):
+        description["input"] = f"images: uint8 RGB [batch, {height}, {width}, 3]"
+        built_in = description["built_in"]
+        description["resize_first"] = {k: built_in.pop(k) for k in PREPROCESSING if k in built_in}
     if metadata.get("pixel_range"):  # Whoever decodes a deep image scales this to 0-255.
         description["pixel_range"] = metadata["pixel_range"]
     return {
         file_names.EXPORT: json.dumps(description, indent=1),
-        "labels.txt": "".join(" ".join(name.splitlines()) + "\n" for name in names),
+        LABELS: "".join(" ".join(as_text(name).splitlines()) + "\n" for name in names),
     }
+
+
+def as_text(class_name: str) -> str:
+    """Escapes the bytes of a folder's name that are not UTF-8."""
+    return class_name.encode(errors="backslashreplace").decode()
 
 
 def attach(path: str, metadata: dict[str, Any], precision: str) -> None:

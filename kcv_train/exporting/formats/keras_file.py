@@ -14,5 +14,5 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
 
 def runner(path: str) -> conversion.Runner:
     model = keras.saving.load_model(path, compile=False)
-    run = tf.function(model, input_signature=[serving.IMAGES], autograph=False)
+    run = tf.function(model, input_signature=serving.signature(model), autograph=False)
     return lambda images: run(images).numpy()

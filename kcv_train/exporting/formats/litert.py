@@ -1,10 +1,8 @@
 """LiteRT (TensorFlow Lite), in float32, float16, or int8 with calibrated or dynamic ranges."""
 
 import pathlib
-from collections.abc import Iterator
 
 import keras
-import numpy as np
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
 
@@ -21,14 +19,7 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
     if job.precision == "float16":
         network.target_spec.supported_types = [tf.float16]
     if job.precision == "int8":
-        preprocess = tf.function(
-            stages.preprocessing, input_signature=[serving.IMAGES], autograph=False
-        )
-
-        def inputs() -> Iterator[list[np.ndarray]]:
-            return ([preprocess(conversion.pixels_of(path)).numpy()] for path in job.calibration)
-
-        network.representative_dataset = inputs
+        network.representative_dataset = lambda: ([x] for x in job.calibration_inputs(stages))
     converters = (_converter(stages.preprocessing), network, _converter(stages.head))
     whole = litert_chain.chain([each.convert() for each in converters], job.metadata["image_size"])
     pathlib.Path(job.path).write_bytes(whole)

@@ -7,6 +7,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from kcv_train.errors import RunError
+from kcv_train.exporting.formats import litert_metadata
 
 
 def chain(models: Sequence[bytes], size: Sequence[int]) -> bytes:
@@ -22,6 +23,7 @@ def chain(models: Sequence[bytes], size: Sequence[int]) -> bytes:
     signature.outputs = [_named(graph, graph.outputs[0], "probabilities")]
     # The metadata gives the oldest runtime for the first model's operators alone.
     first.signatureDefs, first.metadata = [signature], None
+    litert_metadata.add(first)
     builder = flatbuffers.Builder(sum(map(len, models)) + 2**16)
     builder.Finish(first.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

@@ -1,13 +1,16 @@
 """ONNX, through tf2onnx."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import onnx
 import onnxruntime
 import tensorflow as tf
 import tf2onnx
+from onnxruntime import quantization
 
 from kcv_train.errors import RunError
 from kcv_train.exporting import conversion, serving
@@ -17,26 +20,72 @@ _OPSET = 17
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    whole = stages.whole()
+    if job.precision == "float32":
+        model = _converted(stages.whole())
+    else:  # Only the network is quantised: 8 bits would ruin the resize's pixel positions.
+        first, network, last = map(_converted, stages)
+        model = _chained(_chained(first, _quantised(network, stages, job), "a/"), last, "b/")
+    sides = () if job.metadata.get("fixed_input") else ("height", "width")
+    _name_axes(model.graph.input[0], "batch", *sides)
+    _name_axes(model.graph.output[0], "batch")
+    properties = catalog.attachments(job.metadata, job.precision)
+    properties["class_names"] = json.dumps(list(job.metadata["class_names"]))
+    onnx.helper.set_model_props(model, properties)
+    onnx.save(model, job.path, format="protobuf")
+
+
+def _converted(source: keras.Model) -> onnx.ModelProto:
+    """Whatever it computes, it maps "images" to "probabilities"."""
 
     @tf.function(autograph=False)
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probabilities": whole(images, training=False)}
+        return {"probabilities": source(images, training=False)}
 
     model, _ = tf2onnx.convert.from_function(
-        serve, [serving.IMAGES], opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
+        serve, serving.signature(source), opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
     )
     if unknown := {node.op_type for node in model.graph.node if not _is_standard(node)}:
         raise RunError(
             f"ONNX has no form of this model's {', '.join(sorted(unknown))}. "
             "Use --format saved_model."
         )
-    _name_axes(model.graph.input[0], "batch", "height", "width")
-    _name_axes(model.graph.output[0], "batch")
-    properties = catalog.attachments(job.metadata)
-    properties["class_names"] = json.dumps(list(job.metadata["class_names"]))
-    onnx.helper.set_model_props(model, properties)
-    onnx.save(model, job.path, format="protobuf")
+    return model
+
+
+def _chained(first: onnx.ModelProto, second: onnx.ModelProto, prefix: str) -> onnx.ModelProto:
+    first = onnx.compose.add_prefix(first, prefix, rename_inputs=False)
+    second = onnx.compose.add_prefix(second, f"{prefix}next/", rename_outputs=False)
+    del first.metadata_props[:], second.metadata_props[:]
+    second.ir_version = first.ir_version
+    joint = first.graph.output[0].name, second.graph.input[0].name
+    return onnx.compose.merge_models(first, second, [joint])
+
+
+class _Calibration(quantization.CalibrationDataReader):
+    def __init__(self, inputs: Iterator[np.ndarray]) -> None:
+        self._inputs = ({"images": images} for images in inputs)
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return next(self._inputs, None)
+
+
+def _quantised(
+    network: onnx.ModelProto, stages: serving.Stages, job: conversion.Job
+) -> onnx.ModelProto:
+    """Weights keep to 7 bits, since x86 CPUs without VNNI overflow on sums of 8-bit products."""
+    onnx.save(network, job.path, format="protobuf")
+    if job.precision == "int8":
+        quantization.quantize_static(
+            job.path,
+            job.path,
+            _Calibration(job.calibration_inputs(stages)),
+            per_channel=True,
+            reduce_range=True,
+            activation_type=quantization.QuantType.QUInt8,
+        )
+    else:
+        quantization.quantize_dynamic(job.path, job.path, per_channel=True, reduce_range=True)
+    return onnx.load(job.path, format="protobuf")
 
 
 def _erfc(graph: Any, node: Any, name: str, args: Any) -> None:

@@ -31,10 +31,9 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 
 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
-    names, pixel_range = list(job.metadata["class_names"]), job.metadata.get("pixel_range")
-    preprocess = tf.function(
-        stages.preprocessing, input_signature=[serving.IMAGES], autograph=False
-    )
+    names = list(map(catalog.as_text, job.metadata["class_names"]))
+    pixel_range = job.metadata.get("pixel_range")
+    preprocess, resize = stages.preprocess(), serving.resizer(job.metadata)
 
     @tf.function(autograph=False)
     def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -44,14 +43,14 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
             "label": tf.gather(names, tf.argmax(probabilities, 1)),
         }
 
-    @tf.function(input_signature=[serving.IMAGES], autograph=False)
+    @tf.function(input_signature=serving.signature(stages.preprocessing), autograph=False)
     def from_pixels(images: tf.Tensor) -> dict[str, tf.Tensor]:
         return classify(tf.ensure_shape(preprocess(images), stages.network.input_shape))
 
     @tf.function(input_signature=[_FILES], autograph=False)
     def from_files(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
         inputs = tf.map_fn(
-            lambda data: preprocess(decode_portable.decode(data, pixel_range)[None])[0],
+            lambda data: preprocess(resize(decode_portable.decode(data, pixel_range)[None]))[0],
             image_bytes,
             fn_output_signature=tf.TensorSpec(stages.network.input_shape[1:]),
         )
@@ -78,6 +77,9 @@ def runner(path: str) -> conversion.Runner:
     def run(images: np.ndarray) -> np.ndarray:
         return loaded.signatures["serving_default"](images=images)["probabilities"].numpy()
 
+    sides = loaded.signatures["serving_default"].inputs[0].shape[1:3]
+    if sides.is_fully_defined():  # The files are resized, and so could not be compared.
+        return run
     pixels = np.random.default_rng(0).integers(0, 256, (1, 45, 61, 3), np.uint8)
     decoded = loaded.signatures["serving_bytes"](image_bytes=tf.io.encode_png(pixels))
     if not np.allclose(decoded["probabilities"], run(pixels), atol=1e-4):
