@@ -12,6 +12,7 @@ import gzip
 import json
 import math
 import pathlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -44,6 +45,8 @@ def weights(shapes: dict[str, list[int]]) -> dict[str, np.ndarray]:
             values *= math.sqrt((24 if len(shape) == 4 else 12) / math.prod(shape[1:]))
         elif name.endswith(("weight", "gamma", "running_var")):
             values = 1 + values / 2
+            # Unless its residual branches are damped, a deep network magnifies rounding errors.
+            values *= 0.6 if re.match(r"blocks\.\d+\.[1-9]\d*\..*bn\d?\.weight", name) else 1
         else:
             values /= 4
         found[name] = values

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kcv_train.config import SETTINGS, Config, Group, ignored, names_in
 from kcv_train.errors import UsageError, did_you_mean
 from kcv_train.recipe import Recipe
+from kcv_train.runs.naming import FolderNaming
 from kcv_train.runs.origin import Origin
 from kcv_train.runtime import backend, cluster
 from kcv_train.training import request as requests
@@ -64,13 +65,15 @@ def train(
     request = requests.resolve(config, recipe, settings, code)
 
     def start(config: Config, more_callbacks: Sequence[Any] = (), **hooks: Any) -> "Run":
-        from kcv_train.training import runner
+        from kcv_train.training import choices, runner
         from kcv_train.training.workloads.classification import classifier_workload
 
         code = dataclasses.replace(
             request.code, callbacks=[*request.code.callbacks, *more_callbacks]
         )
-        workload = functools.partial(classifier_workload.ClassifierWorkload, code)
+        naming = FolderNaming.of(config, request.origin.recipe)
+        chooser = None if request.given is None else choices.Chooser(request.given, naming)
+        workload = functools.partial(classifier_workload.ClassifierWorkload, code, chooser)
         return runner.run(request.origin, config, request.cluster, workload, **hooks)
 
     with request.prepared() as config:
@@ -116,7 +119,7 @@ def find_learning_rate(
     from kcv_train.training.tools import lr_finder
 
     with request.prepared() as config:
-        return lr_finder.run(request.origin, config, request.cluster, request.code)
+        return lr_finder.run(request.origin, config, request.cluster, request.code, request.given)
 
 
 def train_task(

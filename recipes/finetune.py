@@ -33,7 +33,7 @@ def adapt(given: Values, options: Values) -> Values:
         defaults |= {"epochs": 1, "freeze": 0.65, "image_size": 196 if "dino" in described else 224}
     if given.get("dense_layers") or not given.get("probe", True):
         defaults |= {"probe": False, "epochs": 10}
-    if re.search(r"(?<![a-z])vit|dino", described):
+    if re.search(r"(?<![a-z])vit|dino|deit|clip|siglip", described):
         defaults["initial_learning_rate"] = 5e-5
     return defaults
 
@@ -60,6 +60,7 @@ RECIPE = Recipe(
         cutmix_alpha=0,
     ),
     adapt=adapt,
+    automatic=True,
 )
 
 if __name__ == "__main__":

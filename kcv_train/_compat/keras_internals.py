@@ -101,8 +101,8 @@ class StatelessUpdates:
         return id(variable)
 
 
-def lamb_moments(
-    optimizer: keras.optimizers.Lamb, weight: keras.Variable
+def moments(
+    optimizer: keras.optimizers.Adam | keras.optimizers.Lamb, weight: keras.Variable
 ) -> tuple[keras.Variable, keras.Variable]:
     """Returns the running averages of a weight's gradient and of its square."""
     index = optimizer._get_variable_index(weight)

@@ -10,10 +10,12 @@ from kcv_train.runtime import backend
 
 def _run(given: dict[str, Any]) -> int:
     backend.select(Config())
-    from kcv_train.models import registry
+    from kcv_train.models import listing
 
-    output.write([registry.listing()])
+    output.write([listing.text()])
     return 0
 
 
-COMMAND = Command("models", "List the models, and which have pretrained weights.", {}, _run)
+COMMAND = Command(
+    "models", "List the models, with their size, speed and pretrained weights.", {}, _run
+)

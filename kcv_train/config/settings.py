@@ -265,6 +265,11 @@ class Config:
     freeze: float = Group.LAYERS.setting(
         0.0, _FRACTION, "Fraction of the backbone's blocks to freeze, starting at the input."
     )
+    freeze_batch_norm: bool = Group.LAYERS.setting(
+        False,
+        boolean,
+        "Keep BatchNorm's pretrained statistics. Chosen after a probe on up to 50,000 images.",
+    )
     unfreeze_epochs: tuple[int, ...] = Group.LAYERS.setting(
         (),
         parsers.rising,
@@ -354,10 +359,10 @@ class Config:
         1, integer(1), "Steps whose gradients are averaged into one update."
     )
     optimizer: str = Group.OPTIMIZER.setting(
-        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb"), "The optimizer."
+        "sgd", Choice("sgd", "adam", "adamw", "rmsprop", "lamb", "muon"), "The optimizer."
     )
     momentum: float = Group.OPTIMIZER.setting(
-        0.9, _BELOW_ONE, "Momentum of SGD and RMSprop; beta 1 of Adam, AdamW and LAMB."
+        0.9, _BELOW_ONE, "Momentum of SGD and RMSprop; beta 1 of the others."
     )
     nesterov: bool = Group.OPTIMIZER.setting(False, boolean, "Use Nesterov momentum with SGD.")
     weight_decay: float = Group.OPTIMIZER.setting(
@@ -367,7 +372,7 @@ class Config:
         None,
         Choice("coupled", "decoupled"),
         "Add the decay to the gradient, as PyTorch and MXNet do, or apply it to the weights. "
-        "Decoupled for AdamW and LAMB, else coupled.",
+        "Decoupled for AdamW, LAMB and Muon, else coupled.",
     )
     decay_norms_and_biases: bool = Group.OPTIMIZER.setting(
         False,

@@ -90,16 +90,6 @@ def default_weights(name: str) -> str | None:
     return found.weights if found else None
 
 
-def listing() -> str:
-    """Returns the text of `kcv-train models`."""
-    groups = {family.title: list(family.architectures) for family in FAMILIES}
-    groups["KerasHub (needs the keras-hub extra)"] = [f"{KERAS_HUB}PRESET"]
-    lines = [f"{'--model_name':22}Weights of --pretrained"]
-    for title, models in groups.items():
-        lines += ["", title, *(f"  {name:20}{default_weights(name) or 'none'}" for name in models)]
-    return "\n".join(lines)
-
-
 def build(
     name: str,
     num_classes: int,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kcv_train.reporting import formatting
 from kcv_train.reporting.snapshot import StoredRun
+from kcv_train.runs.history import Row
 from kcv_train.utils.text import plural
 
 
@@ -91,11 +92,25 @@ def _scores(run: StoredRun) -> list[Figure]:
     return found
 
 
+def worse_than_probe(rows: list[Row], metric: str) -> str | None:
+    """`rows` are those of a run whose first epoch was the probe's."""
+    scores = [row[f"val_{metric}"] for row in rows if f"val_{metric}" in row]
+    if not scores or not scores[-1] < scores[0]:
+        return None
+    return (
+        f"The last epoch scores {formatting.percent(scores[-1])}, below the probe's "
+        f"{formatting.percent(scores[0])}, so training the backbone did not help. The best epoch's "
+        "model is kept. Try a lower `--initial_learning_rate`, or a larger `--freeze`."
+    )
+
+
 def remarks(run: StoredRun) -> list[str]:
     """Returns what a reader of the headline should also know."""
     found, best = [], run.best
     if not best:
         return []
+    if run.settings.get("probe") and (worse := worse_than_probe(run.rows, run.record.metric)):
+        found.append(worse)
     measures = (run.validation or {}).get("measures")
     if measures and run.record.metric == "accuracy":
         commonest = max(each["support"] for each in measures["per_class"]) / measures["examples"]

@@ -30,6 +30,11 @@ class FolderNaming:
             return fs.join(self.base, purpose)
         return f"{self.base}-{purpose.replace('_', '-')}"
 
+    def records(self) -> list[RunRecord]:
+        """Returns those of the runs that a command could resume, newest first."""
+        folders = [self.base] if self.exact else newest_first(self.base)
+        return list(filter(None, map(_record_in, folders)))
+
     def choose(self, config: Config, wanted: RunRecord) -> str:
         if config.fresh and config.backup_path and checkpoints.names_in(config.backup_path):
             raise UsageError(

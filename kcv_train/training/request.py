@@ -32,7 +32,12 @@ class UserCode:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`options` are the values of the recipe's own flags."""
+    """What was asked for.
+
+    Attributes:
+        options: The values of the recipe's own flags.
+        given: The settings that must not be chosen automatically, or None if none may be.
+    """
 
     origin: origin.Origin
     recipe: Recipe
@@ -41,6 +46,7 @@ class Request:
     code: UserCode
     cluster: cluster.Cluster | None
     demonstrating: bool
+    given: frozenset[str] | None
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[Config]:
@@ -76,6 +82,7 @@ def resolve(
     own_code = [key for key, value in code.items() if _listed(value)]
     if own_code and not chosen.classifies:
         raise UsageError(f"The {name} recipe takes no `{own_code[0]}`. Call train_task instead.")
+    fixed = frozenset([*given, *own_code]) if chosen.automatic and config is None else None
     asked = origin.Origin(name, _command(named, config, settings, own_code))
     config = _merged(base, given)
     _check(config, model, demonstrating)
@@ -83,7 +90,7 @@ def resolve(
     hosts = cluster.find(config, os.environ, backend.select(config, training=True))
     lists = {name: _listed(code.get(name)) for name in ("callbacks", "metrics")}
     return Request(
-        asked, chosen, config, options, UserCode(**{**code, **lists}), hosts, demonstrating
+        asked, chosen, config, options, UserCode(**{**code, **lists}), hosts, demonstrating, fixed
     )
 
 
@@ -121,7 +128,7 @@ def _command(
 
 
 def _require_pretrained(config: Config, model: Any) -> None:
-    for name in ("freeze", "probe"):
+    for name in ("freeze", "freeze_batch_norm", "probe"):
         if getattr(config, name) and not config.pretrained and model is None:
             raise UsageError(
                 f"`{name}` would leave a random backbone untrained. Give --pretrained, or "

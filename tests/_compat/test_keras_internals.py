@@ -107,7 +107,7 @@ def test_an_update_stays_inside_a_stateless_scope_and_is_keras_s_own(kind):
 def test_lamb_s_moments_are_found():
     weights, lamb = [keras.Variable([1.0]), keras.Variable([1.0])], keras.optimizers.Lamb()
     lamb.apply([keras.ops.array([0.0]), keras.ops.array([2.0])], weights)
-    found = [moment.numpy()[0] for moment in internals.lamb_moments(lamb, weights[1])]
+    found = [moment.numpy()[0] for moment in internals.moments(lamb, weights[1])]
     assert found == pytest.approx([0.1 * 2, 0.001 * 4], rel=1e-4)
 
 

@@ -24,7 +24,7 @@ def saved(tmp_path_factory):
     keras.utils.set_random_seed(0)
     images = keras.Input((16, 24, 3))
     x = layers.Conv2D(256, 3, activation="relu")(layers.Rescaling(1 / 64, -2)(images))
-    x = layers.GlobalAveragePooling2D()(layers.Conv2D(128, 3, 2, activation="relu")(x))
+    x = layers.GlobalAveragePooling2D()(layers.Conv2D(256, 3, 2, groups=2, activation="relu")(x))
     model = keras.Model(
         images, layers.Softmax(name="probabilities")(layers.Dense(3, name="logits")(x))
     )

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -86,6 +87,17 @@ class Split:
     def __len__(self) -> int:
         return len(self.records)
 
+    def with_classes(self, names: tuple[str, ...]) -> "Split":
+        """Returns the same examples under a class list that includes this one."""
+        assert self.labels is not None
+        index = {name: position for position, name in enumerate(names)}
+        moved = np.array([index[name] for name in self.class_names], np.int32)
+        if isinstance(rows := self.labels, sparse.csr_array):
+            shape = len(self), len(names)
+            labels = sparse.csr_array((rows.data, moved[rows.indices], rows.indptr), shape)
+            return dataclasses.replace(self, labels=labels.sorted_indices(), class_names=names)
+        return dataclasses.replace(self, labels=moved[rows], class_names=names)
+
 
 @dataclasses.dataclass(frozen=True)
 class Splits:
@@ -101,6 +113,12 @@ class Splits:
     test: Split | None = None
     summary: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    def with_classes(self, names: tuple[str, ...]) -> "Splits":
+        changed: dict[str, Any] = {
+            k: split.with_classes(names) for k, split in self.by_name().items()
+        }
+        return dataclasses.replace(self, **changed)
 
     def by_name(self) -> dict[str, Split]:
         found = {"train": self.train, "validation": self.validation, "test": self.test}

@@ -41,9 +41,14 @@ def _converted(source: keras.Model) -> onnx.ModelProto:
     def serve(images: tf.Tensor) -> dict[str, tf.Tensor]:
         return {"probabilities": source(images, training=False)}
 
-    model, _ = tf2onnx.convert.from_function(
-        serve, serving.signature(source), opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
-    )
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)  # Inlines the function around a grouped convolution.
+    try:
+        model, _ = tf2onnx.convert.from_function(
+            serve, serving.signature(source), opset=_OPSET, custom_op_handlers={"Erfc": (_erfc, [])}
+        )
+    finally:
+        tf.config.run_functions_eagerly(before)
     if unknown := {node.op_type for node in model.graph.node if not _is_standard(node)}:
         raise RunError(
             f"ONNX has no form of this model's {', '.join(sorted(unknown))}. "

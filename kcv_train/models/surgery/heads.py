@@ -100,7 +100,15 @@ def restore(model: keras.Model, trained: PretrainedHead, class_names: Sequence[s
     for layer, values in zip(hidden, old_hidden, strict=True):
         layer.set_weights(values)
     columns = _columns(trained.class_names, len(bias), class_names)
-    if columns is None:
+    known = len(bias)
+    if columns is None and tuple(class_names[:known]) == trained.class_names:
+        log.info(
+            f"The pretrained head keeps its {known} classes, and gains {len(class_names) - known}."
+        )
+        new_kernel, new_bias = classifier.get_weights()
+        new_kernel[:, :known], new_bias[:known] = kernel, bias
+        classifier.set_weights([new_kernel, new_bias])
+    elif columns is None:
         other = " other" if len(bias) == len(class_names) else ""
         log.info(
             f"The pretrained head is for {len(bias)}{other} classes, so a new one for these "

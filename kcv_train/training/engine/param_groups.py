@@ -61,8 +61,9 @@ def assign(network: keras.Model, config: Config, plan: TrainingPlan) -> ParamGro
     ]
     if not weights:
         raise UsageError("The model has no trainable weights. Set `trainable` on some layers.")
+    earliest = math.inf if config.freeze_batch_norm else plan.phases.probe_epochs
     norms = [
-        (layer, max(first_epochs.get(id(layer), 0), plan.phases.probe_epochs))
+        (layer, max(first_epochs.get(id(layer), 0), earliest))
         for layer in keras_internals.all_layers(network)
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
     ]

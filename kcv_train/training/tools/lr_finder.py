@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import keras
@@ -19,6 +19,7 @@ from kcv_train.runtime import backend
 from kcv_train.runtime.cluster import Cluster
 from kcv_train.training import fitting, plan, runner
 from kcv_train.training.callbacks.watchdog import MOST_SKIPPED_IN_A_ROW
+from kcv_train.training.choices import Chooser
 from kcv_train.training.engine.assembly import TOO_LARGE, build_trainer
 from kcv_train.training.engine.trainer import Trainer
 from kcv_train.training.request import UserCode
@@ -55,7 +56,11 @@ class LearningRateSearch:
 
 @backend.keeping_random_state()
 def run(
-    origin: Origin, config: Config, cluster: Cluster | None, code: UserCode
+    origin: Origin,
+    config: Config,
+    cluster: Cluster | None,
+    code: UserCode,
+    given: Collection[str] | None,
 ) -> LearningRateSearch:
     folder = FolderNaming.of(config, origin.recipe).aside("rate_test")
     fs.require_reachable(folder, "run_dir")
@@ -65,7 +70,9 @@ def run(
     rising = keras.optimizers.schedules.ExponentialDecay(_FIRST_LR, 1, growth)
     with advising_on_memory(TOO_LARGE), devices.in_effect():
         config = config.replace(unfreeze_epochs=(), cache="none")
-        workload = ClassifierWorkload(code, config, hosts, devices)
+        # The suggestion will be given as the learning rate, so the rest is chosen as it then is.
+        chooser = None if given is None else Chooser({*given, "initial_learning_rate"})
+        workload = ClassifierWorkload(code, chooser, config, hosts, devices)
         planned = plan.make(workload.config, workload.size_batch())
         trainer = build_trainer(
             workload.config, workload.network, workload.objective, devices, planned, rising

@@ -67,7 +67,10 @@ def test_other_libraries_spellings(spelling, name, weights):
 def test_the_models_command_lists_every_model_with_its_weights(capsys):
     assert main.run(["models"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    rows = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
+    cells = [line.split(maxsplit=7) for line in lines if line.startswith("  ")]
+    rows = {name: weights for name, *_, weights in cells}
+    resnet18 = next(row for row in cells if row[0] == "ResNet18")
+    assert resnet18[1:3] == ["11.7", "1.81"]  # As torchvision gives them.
     assert set(rows) == {*registry.names(), "keras_hub:PRESET"}
     assert {rows[name] for name in applications.FAMILY.architectures} == {"ImageNet, from Keras"}
     assert (rows["DINOv2_S14"], rows["yolov5s-cls"]) == ("hf://facebook/dinov2-small", "none")

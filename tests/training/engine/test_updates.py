@@ -143,3 +143,22 @@ def test_binary_cross_entropy_smooths_one_label_over_the_classes():
         np.eye(4, dtype="float32"), logits
     )
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("filters", [8, 40])
+def test_muon_orthogonalises_hidden_kernels_and_leaves_the_rest_to_adam(filters):
+    config, rng = Config(optimizer="muon"), np.random.default_rng(0)
+    parts = keras.layers.Conv2D(filters, 3), keras.layers.Dense(8, name="logits")
+    model = keras.Sequential([keras.Input((3, 3, 2)), *parts])
+    groups = param_groups.assign(model, config, plan_of(config, 8, RATE, 4)).weights
+    before = model.get_weights()
+    gradients = [rng.normal(size=weight.shape) for weight in before]
+    stepped(Updater(model, optimizers.build(config, RATE), groups, config, False), gradients)
+    left, values, right = np.linalg.svd(gradients[0].reshape(18, filters), full_matrices=False)
+    values /= np.linalg.norm(values)
+    for _ in range(3):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    muon = 0.2 * max(18, filters) ** 0.5 * (left * values @ right).reshape(before[0].shape)
+    updates = [muon, *map(np.sign, gradients[1:])]
+    for old, new, update in zip(before, model.get_weights(), updates, strict=True):
+        np.testing.assert_allclose(new, old - RATE * update, atol=1e-4)

@@ -18,7 +18,7 @@ from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
 from kcv_train.errors import UsageError
 from kcv_train.inference import temperature_scaling
 from kcv_train.models import creation, model_settings
-from kcv_train.reporting import report_data
+from kcv_train.reporting import headline, report_data
 from kcv_train.runs import file_names, model_file, record
 from kcv_train.runs.history import Row
 from kcv_train.runs.record import ResolvedSettings, Results
@@ -28,6 +28,7 @@ from kcv_train.runtime.hosts import Hosts
 from kcv_train.training import learning_rate, plan, progressive
 from kcv_train.training.callbacks.callback_list import require_callbacks
 from kcv_train.training.callbacks.progress import scores
+from kcv_train.training.choices import Chooser
 from kcv_train.training.engine.assembly import build_trainer
 from kcv_train.training.engine.step import Step
 from kcv_train.training.engine.trainer import Trainer
@@ -53,25 +54,37 @@ _STALE_FRACTION = 0.01
 
 
 class ClassifierWorkload(Workload):
-    def __init__(self, code: UserCode, config: Config, hosts: Hosts, devices: Devices) -> None:
+    def __init__(
+        self,
+        code: UserCode,
+        chooser: Chooser | None,
+        config: Config,
+        hosts: Hosts,
+        devices: Devices,
+    ) -> None:
         require_callbacks(code.callbacks, not learning_rate.on_plateau(config))
         self._code, self._hosts, self._devices = code, hosts, devices
         config = model_settings.resolve(config, code.model)
-        self.splits = splits = open_splits(config)
+        splits = open_splits(config)
         if (classes := len(splits.train.class_names)) > MOST_CLASSES:
             raise UsageError(
                 f"The data has {classes:,} classes, and training takes at most {MOST_CLASSES:,}. "
                 "If those are not the labels, give --label_column or --label_pattern."
             )
         pixel_range = config.pixel_range or splits.train.store.scaled_from
-        self.config = config = config.replace(pixel_range=pixel_range)
+        replicas = devices.plan.replicas
+        self._chosen = chooser.choices(config, splits.train, hosts, replicas) if chooser else {}
+        self.config = config = config.replace(pixel_range=pixel_range, **self._chosen)
+        if "class_names" in self._chosen:
+            splits = splits.with_classes(tuple(self._chosen["class_names"]))
+        self.splits = splits
         self._findings = quick_check(splits, config)
         self._named = {"train": splits.train, "validation": splits.validation}
         self.damage = {
             k: Damage(split, config.max_damaged_fraction) for k, split in self._named.items()
         }
         self.streams = any(isinstance(split.store, StreamStore) for split in self._named.values())
-        self.resolved = plan.resolve(config, devices.plan.replicas, len(splits.train))
+        self.resolved = plan.resolve(config, replicas, len(splits.train))
         with devices.in_effect():
             keras.utils.set_random_seed(config.seed)
             with devices.strategy.scope(), backend.quick_initializers():
@@ -105,6 +118,7 @@ class ClassifierWorkload(Workload):
     def describe(self) -> dict[str, Any]:
         train = self.splits.train
         return {
+            "automatic": list(self._chosen),
             "class_names": train.class_names,
             "multi_label": train.multi_label,
             "data": {name: identity(split) for name, split in self._named.items()},
@@ -300,6 +314,9 @@ class ClassifierWorkload(Workload):
             fs.write(folder.weights, model_file.weights_bytes(run.model, folder.weights))
         validation = {name: value for name, value in best.items() if name.startswith("val_")}
         log.result(f"Best epoch: {best['epoch']}  {scores(validation)}")
+        rows = job.folder.read_history()
+        if job.config.probe and (remark := headline.worse_than_probe(rows, job.record.metric)):
+            log.warn(remark.replace("`", ""))
         if run.results["test"]:
             log.result(f"Test split: {scores(run.results['test'])}")
         log.result(f"Model: {folder.path(file_names.BEST_MODEL)}\nWeights: {folder.weights}")
