@@ -4,13 +4,16 @@ VENV ?= .venv
 DEV ?= .venv-dev
 OLDER ?= .venv-older-keras
 
-.PHONY: demo test test-older-keras lint
+.PHONY: demo test test-slow test-older-keras lint
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python recipes/imagenet.py --model_name ResNet50V2
 
 test: $(DEV)/installed
-	$(DEV)/bin/python -m pytest -m "not older_keras" --numprocesses 2 --dist loadfile
+	$(DEV)/bin/python -m pytest -m "not older_keras and not slow" --numprocesses 2 --dist loadfile
+
+test-slow: $(DEV)/installed
+	$(DEV)/bin/python -m pytest -m "slow and not older_keras" --numprocesses 2 --dist loadfile
 
 # KerasCV and KerasHub do not import on the newest Keras.
 test-older-keras: $(OLDER)/installed

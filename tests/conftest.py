@@ -15,12 +15,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The tests already run side by side.
 gc.set_threshold(100_000)  # As the command does.
 
+SLOW = ("test_kills", "test_hosts", "test_replicas", "test_real_samples", "test_on_jax")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"keras_cv", "keras_hub"} & set(item.fixturenames):
             item.add_marker("older_keras")
+        if item.path.stem in SLOW:
+            item.add_marker("slow")
     if os.environ["KERAS_BACKEND"] != "jax":
         items[:] = [item for item in items if not item.get_closest_marker("on_jax")]
     # Whole runs go first, so that no worker is left alone with them at the end.
