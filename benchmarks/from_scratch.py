@@ -1,4 +1,4 @@
-"""Compares the settings that a run from scratch chooses with the fixed ones of a plain `Config`.
+"""Compares the settings that a run from scratch chooses with the fixed ones of --noauto_settings.
 
     python benchmarks/from_scratch.py DATA [--only flowers] [--seeds 0 1 2]
 
@@ -69,9 +69,15 @@ def main() -> None:
                 zip(("data", "model_name", "image_size", "epochs"), tasks[name], strict=True)
             )
             for seed in args.seeds:
-                for kind, config in (("fixed", kcv_train.Config()), ("chosen", None)):
+                for kind in ("fixed", "chosen"):
                     start, folder = time.perf_counter(), f"{scratch}/{name}-{kind}-{seed}"
-                    run = kcv_train.train(config, **given, seed=seed, run_dir=folder, report=False)
+                    run = kcv_train.train(
+                        **given,
+                        auto_settings=kind == "chosen",
+                        seed=seed,
+                        run_dir=folder,
+                        report=False,
+                    )
                     top1, seconds = run.history["val_accuracy"][-1], time.perf_counter() - start
                     print(f"{name:14} seed {seed} {kind:7}{top1:6.1%} {seconds:4.0f} s", flush=True)
 

@@ -44,7 +44,8 @@ def weights(shapes: dict[str, list[int]]) -> dict[str, np.ndarray]:
         if name.endswith("weight") and len(shape) > 1:
             values *= math.sqrt((24 if len(shape) == 4 else 12) / math.prod(shape[1:]))
         elif name.endswith(("weight", "gamma", "running_var")):
-            values = 1 + values / 2
+            values /= 2
+            values += 1
             # Unless its residual branches are damped, a deep network magnifies rounding errors.
             values *= 0.6 if re.match(r"blocks\.\d+\.[1-9]\d*\..*bn\d?\.weight", name) else 1
         else:

@@ -72,7 +72,7 @@ def train(
             request.code, callbacks=[*request.code.callbacks, *more_callbacks]
         )
         naming = FolderNaming.of(config, request.origin.recipe)
-        chooser = None if request.given is None else choices.Chooser(request.given, naming)
+        chooser = choices.Chooser(request.given, naming)
         workload = functools.partial(classifier_workload.ClassifierWorkload, code, chooser)
         return runner.run(request.origin, config, request.cluster, workload, **hooks)
 

@@ -52,7 +52,6 @@ class Recipe:
             Without them, giving no data is an error.
         adapt: `adapt(given settings, options)` returns defaults that depend on those, on the
             environment or on the machine. Given settings win over them. No backend is loaded yet.
-        automatic: Whether `config.automatic` may replace defaults once the data is known.
         prepare: `prepare(config, options)` is a context manager that gives the config to use, and
             holds its data ready. The backend is loaded by then.
         classifies: False if `around` trains something else, without calling `train`.
@@ -73,7 +72,6 @@ class Recipe:
     prepare: Callable[[Config, Values], contextlib.AbstractContextManager[Config]] = (
         lambda config, options: contextlib.nullcontext(config)
     )
-    automatic: bool = False
 
     @property
     def spellings(self) -> dict[str, str | Option]:
@@ -130,7 +128,7 @@ def _agree(name: str, first: Any, second: Any) -> bool:
 
 
 #: No recipe's defaults: the settings' own.
-PLAIN = Recipe("train", Config(), automatic=True)
+PLAIN = Recipe("train", Config(auto_settings=True))
 
 
 def _package() -> types.ModuleType:

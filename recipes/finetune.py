@@ -41,6 +41,7 @@ def adapt(given: Values, options: Values) -> Values:
 RECIPE = Recipe(
     name="finetune",
     config=Config(
+        auto_settings=True,
         pretrained=True,
         probe=True,
         image_size=(196, 196),
@@ -60,7 +61,6 @@ RECIPE = Recipe(
         cutmix_alpha=0,
     ),
     adapt=adapt,
-    automatic=True,
 )
 
 if __name__ == "__main__":

@@ -466,6 +466,12 @@ class Config:
         0, integer(0), "Also keep the checkpoint of every Nth epoch; 0 is off.", free=True
     )
 
+    auto_settings: bool = Group.CLASSIFIER_RUN.setting(
+        False,
+        boolean,
+        "Choose the settings that are left out from the data and the model.",
+        free=True,
+    )
     dry_run: bool = Group.CLASSIFIER_RUN.setting(
         False, boolean, "Train, validate and save briefly, then estimate the time.", free=True
     )

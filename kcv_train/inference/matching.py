@@ -106,7 +106,8 @@ def _names_cannot_match(
     if synsets.is_imagenet(names) and synsets.is_imagenet(declared or ()):
         return True
     # The run replaced its data's names with the user's, or never had any.
-    renamed = classifier.settings.get("class_names")
+    reordered = classifier.run and "class_names" in classifier.run[1].automatic
+    renamed = classifier.settings.get("class_names") and not reordered
     unrelated = all(index is None for found in attempts for index in found)
     return _are_numbers(names) or bool(renamed and unrelated)
 

@@ -109,6 +109,10 @@ def _with_own_head(config: Config, images: KerasTensor, classes: int) -> Pretrai
     return logits, trained
 
 
+def _unless_given(options: dict[str, Any], config: Config) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in config.model_kwargs}
+
+
 def _mismatch(config: Config) -> str:
     return f"{config.pretrained} does not fit {config.model_name}"
 
@@ -121,10 +125,7 @@ def _from_published(
     if family is None or family.torch is None:
         titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
         raise UsageError(f"{_mismatch(config)}: safetensors files load only into: {titles}.")
-    stated = {
-        key: value for key, value in weights.options.items() if key not in config.model_kwargs
-    }
-    arguments = {**stated, **family.torch.options}
+    arguments = {**_unless_given(weights.options, config), **family.torch.options}
     logits = registry.apply(name, images, classes, config.model_kwargs, **arguments)
     backbone = keras.Model(images, keras_internals.input_of(logits), name=name)
     if weights.normalisation:
@@ -159,7 +160,10 @@ def _from_saved(
     features, dropout = heads.head_input(old.output)
     backbone = keras.Model(saved.inputs[0], features, name=saved.name)
     if config.model_kwargs:
-        logits = registry.apply(str(config.model_name), images, classes, config.model_kwargs)
+        name = str(config.model_name)
+        family = registry.family_of(name)
+        stated = _unless_given(family.options_of(saved) if family else {}, config)
+        logits = registry.apply(name, images, classes, config.model_kwargs, **stated)
         keras_weights.load(
             images, logits, keras_weights.values_of(backbone.layers), _mismatch(config)
         )

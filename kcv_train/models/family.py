@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import keras
 from keras import KerasTensor
 
 from kcv_train.config import Config
@@ -85,6 +86,7 @@ class Family:
         aliases: Pattern -> replacement, from other libraries' names to ours. Both are in lower
             case, without "-" and "_".
         block_pattern: Matches the start that the names of one block's layers have in common.
+        options_of: Reads from a saved model the arguments of `apply` that its first weights set.
         require: Given a model's name, raises if a package that it needs is missing.
     """
 
@@ -93,4 +95,5 @@ class Family:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     block_pattern: str | None = None
     torch: TorchCheckpoints | None = None
+    options_of: Callable[[keras.Model], dict[str, Any]] = lambda model: {}
     require: Callable[[str], Any] = lambda name: None

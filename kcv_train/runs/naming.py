@@ -30,10 +30,10 @@ class FolderNaming:
             return fs.join(self.base, purpose)
         return f"{self.base}-{purpose.replace('_', '-')}"
 
-    def records(self) -> list[RunRecord]:
+    def records(self, config: Config) -> list[RunRecord]:
         """Returns those of the runs that a command could resume, newest first."""
-        folders = [self.base] if self.exact else newest_first(self.base)
-        return list(filter(None, map(_record_in, folders)))
+        folders = [self.base] if self.exact else newest_first(self.base) or [self.base]
+        return list(filter(None, (_record_in(each, config.backup_path) for each in folders)))
 
     def choose(self, config: Config, wanted: RunRecord) -> str:
         if config.fresh and config.backup_path and checkpoints.names_in(config.backup_path):
@@ -69,9 +69,9 @@ class FolderNaming:
         return self.base
 
 
-def _record_in(folder: str) -> RunRecord | None:
+def _record_in(folder: str, backup_path: str | None = None) -> RunRecord | None:
     try:
-        return RunFolder(folder).recover_record()
+        return RunFolder(folder, backup_path).recover_record()
     except UsageError:  # It cannot be read, or a later release wrote it.
         return None
 

@@ -67,7 +67,7 @@ class RunRecord:
     Attributes:
         command: Repeats the run, from the folder `started_in`.
         settings: Every field of `Config`.
-        automatic: The settings that were chosen for the run. Release 0.1.0 did not store it.
+        automatic: The settings that were chosen for the run. With none, it keeps its defaults.
         class_names: None if the run trains no classifier.
         data: A classifier's "train" and "validation" splits.
         random_access: Whether an epoch is a true permutation of the training split.
@@ -79,7 +79,7 @@ class RunRecord:
     started_in: str | None = None
     settings: dict[str, Any]
     resolved: ResolvedSettings
-    automatic: list[str] | None = None
+    automatic: list[str] = dataclasses.field(default_factory=list)
     class_names: list[str] | None = None
     multi_label: bool = False
     data: dict[str, SplitIdentity] = dataclasses.field(default_factory=dict)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kcv_train.config import FIXED, Config, automatic, parse
 from kcv_train.config.automatic import Choices, Situation
+from kcv_train.data.splits.opening import identity
 from kcv_train.data.splits.types import Split
 from kcv_train.models.weights import pretrained
 from kcv_train.runs import record
@@ -25,9 +26,11 @@ class Chooser:
     naming: FolderNaming | None = None
 
     def choices(self, config: Config, train: Split, hosts: Hosts, replicas: int) -> Choices:
+        if not config.auto_settings:
+            return {}
         situation = self._situation(config, train, replicas)
         fresh = automatic.choose(situation)
-        found = hosts.from_chief(lambda: record.as_json(self._resumed(situation, fresh)))
+        found = hosts.from_chief(lambda: record.as_json(self._resumed(situation, train, fresh)))
         found = fresh if found is None else found
         changed = {k: v for k, v in found.items() if parse(k, v) != getattr(config, k)}
         if changed:
@@ -48,35 +51,38 @@ class Chooser:
             (run.class_names or ()) if run and train.labels is not None else (),
         )
 
-    def _resumed(self, situation: Situation, fresh: Choices) -> Choices | None:
+    def _resumed(self, situation: Situation, train: Split, fresh: Choices) -> Choices | None:
         config = situation.config
-        if self.naming is None or config.fresh or config.dry_run:
+        if self.naming is None or config.fresh:
             return None
-        stored = [run for run in self.naming.records() if run.data]
+        # Release 0.1.0 has no such setting, and its runs are resumed by the same command.
+        stored = [
+            run
+            for run in self.naming.records(config)
+            if run.data and run.settings.get("auto_settings", True)
+        ]
         for run in sorted(stored, key=lambda run: run.length != config.epochs):
-            kept = {k: run.settings[k] for k in run.automatic or () if k not in self.given}
-            if not set(situation.class_names) <= set(
-                kept.get("class_names", situation.class_names)
-            ):
-                continue
-            theirs = kept if run.automatic is None else fresh | kept
-            if self.naming.exact or _repeats(run, situation, theirs):
+            kept = {k: run.settings[k] for k in run.automatic if k not in self.given}
+            theirs = fresh | kept if run.automatic else {}
+            in_reach = self.naming.exact or run.length <= config.epochs
+            if in_reach and _same_settings(run, situation, theirs) and _same_data(run, train):
                 return theirs
         return None
 
 
-def _repeats(run: RunRecord, situation: Situation, choices: Choices) -> bool:
-    config = situation.config
-    before, now = record.settings_of(Config()) | run.settings, record.settings_of(config)
-    now |= record.as_json(choices)
+def _same_settings(run: RunRecord, situation: Situation, choices: Choices) -> bool:
+    before = record.settings_of(Config()) | run.settings
+    now = record.settings_of(situation.config) | record.as_json(choices)
     same_batch = run.resolved.global_batch_size == situation.batch_size
     names = set(FIXED) - ({"batch_size", "global_batch_size"} if same_batch else set())
-    return (
-        run.length <= config.epochs
-        and run.data["train"]["examples"] == situation.examples
-        and run.class_names == list(choices.get("class_names", situation.class_names))
-        and all(before[name] == now[name] for name in names)
-    )
+    return all(before[name] == now[name] for name in names)
+
+
+def _same_data(run: RunRecord, train: Split) -> bool:
+    names = tuple(run.class_names or ())
+    if "class_names" in run.automatic and set(train.class_names) <= set(names):
+        train = train.with_classes(names)
+    return names == train.class_names and record.same_split(run.data["train"], identity(train))
 
 
 def _as_flag(name: str, value: Any) -> str:

@@ -36,7 +36,7 @@ class Request:
 
     Attributes:
         options: The values of the recipe's own flags.
-        given: The settings that must not be chosen automatically, or None if none may be.
+        given: The settings that the user gave, which are never chosen automatically.
     """
 
     origin: origin.Origin
@@ -46,7 +46,7 @@ class Request:
     code: UserCode
     cluster: cluster.Cluster | None
     demonstrating: bool
-    given: frozenset[str] | None
+    given: frozenset[str]
 
     @contextlib.contextmanager
     def prepared(self) -> Iterator[Config]:
@@ -82,7 +82,7 @@ def resolve(
     own_code = [key for key, value in code.items() if _listed(value)]
     if own_code and not chosen.classifies:
         raise UsageError(f"The {name} recipe takes no `{own_code[0]}`. Call train_task instead.")
-    fixed = frozenset([*given, *own_code]) if chosen.automatic and config is None else None
+    fixed = frozenset([*typed, *given, *own_code])
     asked = origin.Origin(name, _command(named, config, settings, own_code))
     config = _merged(base, given)
     _check(config, model, demonstrating)
@@ -124,7 +124,9 @@ def _command(
 ) -> str:
     if config is None:
         return origin.command(recipe.name if recipe else None, settings, own_code)
-    return origin.command(recipes.PLAIN.name, {**changes(config), **settings}, own_code)
+    return origin.command(
+        recipes.PLAIN.name, {"auto_settings": False, **changes(config), **settings}, own_code
+    )
 
 
 def _require_pretrained(config: Config, model: Any) -> None:

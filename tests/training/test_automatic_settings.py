@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
@@ -74,8 +75,15 @@ def test_a_longer_run_keeps_its_choices_and_a_run_of_the_release_its_defaults(tr
     fixed = train(Config(), **given, epochs=1, seed=1)
     assert recorded(fixed)["settings"]["optimizer"] == "sgd"
     as_released = {k: v for k, v in recorded(fixed).items() if k != "automatic"}
+    del as_released["settings"]["auto_settings"]
     pathlib.Path(fixed.dir, "config.json").write_text(json.dumps(as_released))
-    assert train(**given, epochs=1, seed=1).dir == fixed.dir
+    assert [train(**given, epochs=epochs, seed=1).dir for epochs in (2, 3)] == [fixed.dir] * 2
+
+
+def test_choices_come_back_from_the_checkpoints_alone(train):
+    given = dict(data=arrays("a", "b"), model_name="Tiny", image_size=12, backup_path="kept")
+    shutil.rmtree(train(**given, epochs=1).dir)
+    assert recorded(train(**given, epochs=11))["settings"]["crop_style"] == "none"
 
 
 def test_fine_tuning_a_run_keeps_its_size_its_classes_and_the_probes_answers(train):

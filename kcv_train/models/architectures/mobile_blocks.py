@@ -143,7 +143,7 @@ def universal(make: Layers, x: KerasTensor) -> KerasTensor:
 
 def _unrolled(network: Network) -> dict[str, Block]:
     """Returns each single block, at the network's width, by the start of its layers' names."""
-    found = {}
+    found: dict[str, Block] = {}
     for number, stage in enumerate(network.stages):
         blocks = [
             dataclasses.replace(

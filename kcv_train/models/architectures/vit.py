@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import keras
 from keras import KerasTensor, layers, ops
 
 from kcv_train.models.architectures import common
@@ -209,6 +210,22 @@ def _from_timm(saved: TimmModel) -> dict[str, Any]:
     return options
 
 
+def _options_of(model: keras.Model) -> dict[str, Any]:
+    steps = {type(operation).__name__ for operation in model.operations}
+    norm, pooling = model.get_layer("norm"), model.get_layer("features")
+    options = {
+        "patch_size": model.get_layer("patch_embed_proj").strides[0],
+        "activation": "quick_gelu"
+        if "Sigmoid" in steps
+        else "gelu_tanh"
+        if "Gelu" in steps
+        else "gelu",
+        "epsilon": norm.epsilon,
+        "norm_last": len(norm.output.shape) == 2,
+    }
+    return options | ({"features": pooling.mode} if pooling.mode in ("patches", "average") else {})
+
+
 def _options(style: Style) -> tuple[str, ...]:
     own = ("pooling", "positions") if style is _VIT else ()
     return *own, "stochastic_depth", "patch_size", "activation"
@@ -235,6 +252,7 @@ FAMILY = Family(
         r"dinov2(?:(s)mall|(b)ase|vit([sb])14)": r"dinov2\1\2\g<3>14",
     },
     block_pattern=r"blocks_\d+(?=_)|attn_pool",
+    options_of=_options_of,
     torch=TorchCheckpoints(
         _from_transformers,
         _from_timm,

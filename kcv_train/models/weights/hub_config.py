@@ -19,6 +19,7 @@ _FILTERS = {2: "bilinear", 3: "bicubic"}  # Pillow's numbers.
 _HARMLESS = re.compile(
     r"num_classes|in_chans|(dynamic_)?img_size|strict_img_size|.*drop.*_rate|bn_momentum"
     r"|zero_init_last|weight_init|fix_init|head_init_scale|pretrained.*|scriptable|exportable|no_jit"
+    r"|init_values|qkv_bias|class_token|no_embed_class|embed_dim|mlp_ratio|depths?|dims|layers"
 )
 
 
@@ -108,7 +109,7 @@ def _timm(label: str, config: Json, weights_file: Callable[[], str]) -> Publishe
 
 
 def _timm_options(label: str, name: str, config: Json, file: str) -> Json:
-    stated = {"global_pool": config.get("global_pool"), **config.get("model_args", {})}
+    stated = {"global_pool": config.get("global_pool"), **(config.get("model_args") or {})}
     arguments = {
         k: v for k, v in stated.items() if v not in (None, "") and not _HARMLESS.fullmatch(k)
     }

@@ -60,7 +60,7 @@ def run(
     config: Config,
     cluster: Cluster | None,
     code: UserCode,
-    given: Collection[str] | None,
+    given: Collection[str],
 ) -> LearningRateSearch:
     folder = FolderNaming.of(config, origin.recipe).aside("rate_test")
     fs.require_reachable(folder, "run_dir")
@@ -71,7 +71,7 @@ def run(
     with advising_on_memory(TOO_LARGE), devices.in_effect():
         config = config.replace(unfreeze_epochs=(), cache="none")
         # The suggestion will be given as the learning rate, so the rest is chosen as it then is.
-        chooser = None if given is None else Chooser({*given, "initial_learning_rate"})
+        chooser = Chooser({*given, "initial_learning_rate"})
         workload = ClassifierWorkload(code, chooser, config, hosts, devices)
         planned = plan.make(workload.config, workload.size_batch())
         trainer = build_trainer(

@@ -8,9 +8,10 @@ import pytest
 import safetensors.numpy
 import timm_parity
 
-from kcv_train import UsageError
+from kcv_train import Config, UsageError
 from kcv_train.inference import classifier
-from kcv_train.models import registry
+from kcv_train.models import creation, model_settings, registry
+from kcv_train.runs import model_file
 
 RECORDED = timm_parity.recorded()
 
@@ -73,3 +74,14 @@ def test_a_multi_label_or_one_logit_classifier_gets_sigmoids(shapes, config, tmp
     loaded = classifier.load(changed("tf_mobilenetv3_small_075", tmp_path, shapes, **config))
     logits = loaded.logits(timm_parity.pixels(71, 90))
     np.testing.assert_allclose(loaded.probabilities(logits), 1 / (1 + np.exp(-logits)), atol=1e-6)
+
+
+def test_a_saved_model_that_is_rebuilt_keeps_what_its_first_weights_set(tmp_path):
+    case = next(name for name in RECORDED if "global_pool" in name)
+    arguments = {**RECORDED[case]["config"]["model_args"], "act_layer": "quick_gelu"}
+    first = classifier.load(changed(case, tmp_path, model_args=arguments))
+    (path := tmp_path / "m.keras").write_bytes(model_file.keras_bytes(first.model, first.metadata))
+    config = Config(pretrained=str(path), image_size=64, model_kwargs={"stochastic_depth": 0.1})
+    rebuilt = creation.create(model_settings.resolve(config), first.class_names, False)
+    images = timm_parity.pixels(64, 64)
+    np.testing.assert_allclose(rebuilt(images), first.model(images), atol=1e-5)

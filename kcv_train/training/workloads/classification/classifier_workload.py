@@ -57,7 +57,7 @@ class ClassifierWorkload(Workload):
     def __init__(
         self,
         code: UserCode,
-        chooser: Chooser | None,
+        chooser: Chooser,
         config: Config,
         hosts: Hosts,
         devices: Devices,
@@ -73,8 +73,9 @@ class ClassifierWorkload(Workload):
             )
         pixel_range = config.pixel_range or splits.train.store.scaled_from
         replicas = devices.plan.replicas
-        self._chosen = chooser.choices(config, splits.train, hosts, replicas) if chooser else {}
-        self.config = config = config.replace(pixel_range=pixel_range, **self._chosen)
+        config = config.replace(pixel_range=pixel_range)
+        self._chosen = chooser.choices(config, splits.train, hosts, replicas)
+        self.config = config = config.replace(**self._chosen)
         if "class_names" in self._chosen:
             splits = splits.with_classes(tuple(self._chosen["class_names"]))
         self.splits = splits
