@@ -155,7 +155,7 @@ def test_head_settings():
         ({"pretrained": "w.pt"}, "never opened"),
         ({"pretrained": "w.h5"}, "Name a model.*does not say"),
         ({**SMALL, "pretrained": "w.h5"}, "damaged"),
-        ({**SMALL, "pretrained": "w.safetensors"}, "only into: ResNet v1b; Vision"),
+        ({**SMALL, "pretrained": "w.safetensors"}, "only into: ResNet and ResNeXt; .*Vision"),
         ({"model_name": "ResNet18", "pretrained": "w.safetensors"}, "not a complete safetensors"),
     ],
 )
