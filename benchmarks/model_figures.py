@@ -23,6 +23,9 @@ import tensorflow as tf  # noqa: E402
 from kcv_train.models import listing, registry  # noqa: E402
 from kcv_train.models.architectures import vit_layers  # noqa: E402
 
+#: KerasCV downloads the descriptions of these, even without weights.
+_DOWNLOADED = ("EfficientNetLite", "MiT")
+
 
 def multiply_adds(layer: keras.Layer) -> int:
     """Counts convolutions, dense layers and attention, as timm's tables do."""
@@ -64,7 +67,9 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a word in the names of the models to measure")
     only, rows = parser.parse_args().only, listing.figures()
     columns = list(next(iter(rows.values())))
-    for name in (name for name in registry.names() if only in name):
+    for name in (
+        name for name in registry.names() if only in name and not name.startswith(_DOWNLOADED)
+    ):
         try:
             rows[name] = rows.get(name, {"name": name}) | measure(name)
         except UsageError as error:
