@@ -6,7 +6,6 @@ CIFAR-10 and Fashion-MNIST are cut to 10,000 training and 2,000 validation image
 """
 
 import argparse
-import gzip
 import io
 import logging
 import pathlib
@@ -20,6 +19,7 @@ from PIL import Image
 from pyarrow import parquet
 
 import kcv_train
+from kcv_train.data.sources import idx
 
 _FASHION = pathlib.Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist.
 _COUNTS = {"train": 10_000, "validation": 2000}
@@ -37,13 +37,10 @@ def cifar10(data: pathlib.Path) -> dict[str, Any]:
 
 
 def fashion_mnist() -> dict[str, Any]:
-    def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((_FASHION / name).read_bytes()), np.uint8, -1, header)
-
     return {
         split: (
-            read(f"{name}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)[:count],
-            read(f"{name}-labels-idx1-ubyte.gz", 8)[:count],
+            idx.read_array(f"{_FASHION}/{name}-images-idx3-ubyte.gz")[:count],
+            idx.read_array(f"{_FASHION}/{name}-labels-idx1-ubyte.gz")[:count],
         )
         for (split, count), name in zip(_COUNTS.items(), ("train", "t10k"), strict=True)
     }

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -54,7 +55,7 @@ class Job:
 
     def calibration_inputs(self, stages: serving.Stages) -> Iterator[np.ndarray]:
         """Yields what the network gets for each image that calibrates it."""
-        preprocess = stages.preprocess()
+        preprocess = serving.compiled(stages.preprocessing)
         return (preprocess(images).numpy() for images in self.images(self.calibration))
 
 
@@ -77,8 +78,9 @@ def perform(job: Job, model: keras.Model) -> Trial:
 
 
 def _try(run: Runner, job: Job) -> Trial:
-    rows = [run(images)[0].tolist() for images in job.images(job.check)]
-    images, seconds = next(job.images(job.check)), []
+    batches = job.images(job.check)
+    images, seconds = next(batches), []
+    rows = [run(each)[0].tolist() for each in itertools.chain([images], batches)]
     for _ in range(8):
         start = time.perf_counter()
         run(images)

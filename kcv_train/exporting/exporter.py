@@ -52,10 +52,8 @@ def export(
     path = parsers.checked(parsers.path, output, "output")
     format, precision = catalog.choose(format, path, precision)
     count = parsers.checked(parsers.integer(1), check_images, "check_images")
-    data, fixed_input = (
-        parse("data", data),
-        parsers.checked(parsers.boolean, fixed_input, "fixed_input"),
-    )
+    data = parse("data", data)
+    fixed_input = parsers.checked(parsers.boolean, fixed_input, "fixed_input")
     backend.select(Config())
     from kcv_train.exporting import destination, verify
     from kcv_train.inference import classifier

@@ -21,9 +21,6 @@ class Stages(NamedTuple):
     network: keras.Model
     head: keras.Model
 
-    def preprocess(self) -> Callable[[Any], tf.Tensor]:
-        return _compiled(self.preprocessing)
-
     def whole(self) -> keras.Model:
         images = keras.Input(self.preprocessing.input_shape[1:], dtype="uint8", name="images")
         with precision.global_policy("float32"):
@@ -54,9 +51,9 @@ def resizer(metadata: dict[str, Any]) -> Callable[[Any], tf.Tensor]:
     if not metadata.get("fixed_input"):
         return tf.identity
     with precision.global_policy("float32"):
-        resize = _compiled(eval_transform_portable.build(metadata))
+        resize = compiled(eval_transform_portable.build(metadata))
     return lambda images: tf.cast(resize(images), tf.uint8)
 
 
-def _compiled(model: keras.Model) -> Callable[[Any], tf.Tensor]:
+def compiled(model: keras.Model) -> Callable[[Any], tf.Tensor]:
     return tf.function(model, input_signature=signature(model), autograph=False)

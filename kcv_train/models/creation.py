@@ -123,7 +123,7 @@ def _from_published(
     name = str(config.model_name)
     family = registry.family_of(name)
     if family is None or family.torch is None:
-        titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
+        titles = registry.torch_titles()
         raise UsageError(f"{_mismatch(config)}: safetensors files load only into: {titles}.")
     arguments = {**_unless_given(weights.options, config), **family.torch.options}
     logits = registry.apply(name, images, classes, config.model_kwargs, **arguments)

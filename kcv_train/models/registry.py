@@ -74,6 +74,11 @@ def find_for_torch(spelling: str) -> str | None:
     return next(filter(None, found), None)
 
 
+def torch_titles() -> str:
+    """Returns the titles of the families that take safetensors weights."""
+    return "; ".join(family.title for family in FAMILIES if family.torch)
+
+
 def check_name(name: str) -> str:
     """Like `find`, but an unknown name is an error."""
     if found := find(name):

@@ -152,19 +152,25 @@ def was_in_memory(stored_data: str) -> bool:
 
 def differences(old: RunRecord, new: RunRecord) -> list[str]:
     """Returns a line for each change that prevents resuming from `old`."""
-    # A setting newer than the stored run had, in effect, its default there.
-    before = settings_of(Config()) | old.settings
-    fixed = list(FIXED)
     # The same batch may be spelled another way. Other devices keep the stored learning rate anyway.
     same_batch = new.resolved.global_batch_size == old.resolved.global_batch_size
     same_lr = new.resolved.learning_rate == old.resolved.learning_rate
-    if same_batch and (same_lr or new.hardware["replicas"] != old.hardware["replicas"]):
-        fixed = [name for name in fixed if name not in ("batch_size", "global_batch_size")]
+    any_spelling = same_batch and (same_lr or new.hardware["replicas"] != old.hardware["replicas"])
+    lines = setting_differences(old, new.settings, any_spelling)
     task_names = sorted({*old.task, *new.task} - {"steps"})
-    pairs = [(name, before[name], new.settings[name]) for name in fixed]
-    pairs += [(name, old.task.get(name), new.task.get(name)) for name in task_names]
-    lines = [f"{name}: {then!r} -> {now!r}" for name, then, now in pairs if then != now]
-    return lines + data_differences(old, new)
+    return lines + _changes(task_names, old.task, new.task) + data_differences(old, new)
+
+
+def setting_differences(old: RunRecord, settings: Mapping[str, Any], same_batch: bool) -> list[str]:
+    """Compares the fixed settings. With `same_batch`, those that spell the batch may differ."""
+    spellings = ("batch_size", "global_batch_size") if same_batch else ()
+    # A setting newer than the stored run had, in effect, its default there.
+    before = settings_of(Config()) | old.settings
+    return _changes([name for name in FIXED if name not in spellings], before, settings)
+
+
+def _changes(names: Sequence[str], old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [f"{k}: {old.get(k)!r} -> {new.get(k)!r}" for k in names if old.get(k) != new.get(k)]
 
 
 def data_differences(old: RunRecord, new: RunRecord) -> list[str]:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from kcv_train.config import FIXED, Config, automatic, parse
+from kcv_train.config import Config, automatic, parse
 from kcv_train.config.automatic import Choices, Situation
 from kcv_train.data.splits.opening import identity
 from kcv_train.data.splits.types import Split
@@ -71,11 +71,9 @@ class Chooser:
 
 
 def _same_settings(run: RunRecord, situation: Situation, choices: Choices) -> bool:
-    before = record.settings_of(Config()) | run.settings
     now = record.settings_of(situation.config) | record.as_json(choices)
     same_batch = run.resolved.global_batch_size == situation.batch_size
-    names = set(FIXED) - ({"batch_size", "global_batch_size"} if same_batch else set())
-    return all(before[name] == now[name] for name in names)
+    return not record.setting_differences(run, now, same_batch)
 
 
 def _same_data(run: RunRecord, train: Split) -> bool:

@@ -88,12 +88,9 @@ def read_classes(root: str, skipped: Collection[str] = ()) -> Part | None:
         taken = set(places)
         for number, place in enumerate(places):
             taken.discard(place)
-            masks = _beside_images(_subfolders(fs.join(root, folders[number])))
-            skipped = tuple(f"{folders[number]}/{name}/" for name in masks)
-            for name in images_under(root, folders[number], taken):
-                if not name.startswith(skipped):
-                    counts[number] += 1
-                    yield name
+            for name in images_under(root, folders[number], taken, leave_out=_beside_images):
+                counts[number] += 1
+                yield name
             taken.add(place)
 
     store = FileStore(root, paths())

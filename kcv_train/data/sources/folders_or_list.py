@@ -65,9 +65,9 @@ def _from_lists(found: list_files.Discovered) -> dict[str, Part]:
     rest = [each for each in found.lists if each not in chosen and each.split not in (None, *parts)]
     rivals = [str(each.table) for each in rest if each.could_hold_labels()]
     by_split = _one_for_each_split(found.lists) if rivals else None
-    included = [each for each in rest if chosen[0].includes(each)]
-    if included and set(parts) == {"train"} and not by_split:
-        _warn_of_unused_splits(str(included[0].table))
+    lacks_splits = set(parts) == {"train"} and not by_split
+    if lacks_splits and (included := next(filter(chosen[0].includes, rest), None)):
+        _warn_of_unused_splits(str(included.table))
     elif rivals:
         flag = f"give --label_file {by_split}" if by_split else "choose with --label_file"
         log.warn(f"{some(rivals)} also lists images, and is not used. To use it, {flag}.")

@@ -1,7 +1,7 @@
 """Tells images from other files, and finds them in a tree of folders."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from kcv_train.utils import fs
 
@@ -37,12 +37,17 @@ def is_image(folder: str, name: str) -> bool:
 
 
 def images_under(
-    root: str, folder: str = "", seen: set[str] | None = None, strict: bool = True
+    root: str,
+    folder: str = "",
+    seen: set[str] | None = None,
+    strict: bool = True,
+    leave_out: Callable[[list[str]], Collection[str]] = lambda folders: (),
 ) -> Iterator[str]:
     """Yields the images at any depth in `root/folder`, relative to `root`, in order of name.
 
     A link is not followed to a folder that was already listed, is in `seen` or holds `root`.
-    Unless `strict`, a folder that cannot be read counts as empty.
+    Unless `strict`, a folder that cannot be read counts as empty. `leave_out` picks, from the
+    folders directly inside, those that are not entered.
     """
     path, prefix = (fs.join(root, folder), f"{folder}/") if folder else (root, "")
     seen = set() if seen is None else seen
@@ -55,8 +60,10 @@ def images_under(
         return
     folders, files = fs.entries(path)
     yield from (prefix + name for name in files if is_image(path, name))
+    skipped = leave_out(folders)
     for name in folders:
-        yield from images_under(root, prefix + name, seen, strict)
+        if name not in skipped:
+            yield from images_under(root, prefix + name, seen, strict)
 
 
 def has_images(folder: str) -> bool:

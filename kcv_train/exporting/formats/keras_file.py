@@ -1,7 +1,6 @@
 """A `.keras` file that has the preprocessing inside."""
 
 import keras
-import tensorflow as tf
 
 from kcv_train.exporting import conversion, serving
 from kcv_train.exporting.formats import catalog
@@ -14,5 +13,5 @@ def convert(stages: serving.Stages, job: conversion.Job) -> None:
 
 def runner(path: str) -> conversion.Runner:
     model = keras.saving.load_model(path, compile=False)
-    run = tf.function(model, input_signature=serving.signature(model), autograph=False)
+    run = serving.compiled(model)
     return lambda images: run(images).numpy()

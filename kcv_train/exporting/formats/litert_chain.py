@@ -21,8 +21,8 @@ def chain(models: Sequence[bytes], size: Sequence[int]) -> bytes:
     signature.signatureKey = "serving_default"
     signature.inputs = [_named(graph, graph.inputs[0], "images")]
     signature.outputs = [_named(graph, graph.outputs[0], "probabilities")]
-    # The metadata gives the oldest runtime for the first model's operators alone.
-    first.signatureDefs, first.metadata = [signature], None
+    first.signatureDefs = [signature]
+    # This replaces metadata that gives the oldest runtime for the first model's operators alone.
     litert_metadata.add(first)
     builder = flatbuffers.Builder(sum(map(len, models)) + 2**16)
     builder.Finish(first.Pack(builder), file_identifier=b"TFL3")

@@ -33,7 +33,7 @@ def write_plain(model: keras.Model, folder: str | os.PathLike[str], inputs: Any 
 def convert(stages: serving.Stages, job: conversion.Job) -> None:
     names = list(map(catalog.as_text, job.metadata["class_names"]))
     pixel_range = job.metadata.get("pixel_range")
-    preprocess, resize = stages.preprocess(), serving.resizer(job.metadata)
+    preprocess, resize = serving.compiled(stages.preprocessing), serving.resizer(job.metadata)
 
     @tf.function(autograph=False)
     def classify(inputs: tf.Tensor) -> dict[str, tf.Tensor]:

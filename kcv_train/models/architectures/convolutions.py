@@ -4,6 +4,11 @@ import keras
 from keras import KerasTensor, layers
 
 
+def default_initializer() -> keras.Initializer:
+    """Returns PyTorch's, for convolutions and dense layers."""
+    return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+
+
 def conv(
     x: KerasTensor,
     filters: int | None,
@@ -11,7 +16,6 @@ def conv(
     stride: int,
     name: str,
     groups: int = 1,
-    bias: bool = False,
     same: bool = False,
 ) -> KerasTensor:
     """Without `filters` it is depthwise.
@@ -22,7 +26,7 @@ def conv(
     if stride > 1 and size > 1 and not same:
         x = layers.ZeroPadding2D(size // 2, name=f"{name}_pad")(x)
     padding = "same" if stride == 1 or same else "valid"
-    shared = {"strides": stride, "padding": padding, "use_bias": bias, "name": name}
+    shared = {"strides": stride, "padding": padding, "use_bias": False, "name": name}
     if filters is None:
         normal = keras.initializers.RandomNormal(stddev=2**0.5 / size)
         return layers.DepthwiseConv2D(size, depthwise_initializer=normal, **shared)(x)

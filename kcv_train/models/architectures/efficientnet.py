@@ -1,11 +1,10 @@
 """timm's EfficientNet B0 to B4 and EfficientNetV2."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
-from kcv_train.models.architectures import common, mobile_blocks
-from kcv_train.models.architectures.mobile_blocks import Block, Network, rounded
+from kcv_train.models.architectures import mobile_blocks
+from kcv_train.models.architectures.mobile_blocks import Block, Network, ported, rounded
 from kcv_train.models.family import Family, TorchCheckpoints
 
 # Arguments: filters, kernel size, stride, expansion, repeats.
@@ -52,11 +51,6 @@ def _network(
     return Network(stages, stem, features, "silu", "efficientnet", width, depth, least_kept)
 
 
-def _ported(network: Network, symmetric: bool = False) -> Network:
-    scaling = common.symmetric_scaling if symmetric else common.imagenet_scaling
-    return dataclasses.replace(network, from_tensorflow=True, scaling=scaling)
-
-
 #: The width and the depth of B0, B1 and so on.
 _SCALES = ((1, 1), (1, 1.1), (1.1, 1.2), (1.2, 1.4), (1.4, 1.8))
 _B = [_network(_V1, 32, *scale) for scale in _SCALES]
@@ -64,14 +58,17 @@ _TAGS = ("ra_in1k", "ft_in1k", "ra_in1k", "ra2_in1k", "ra2_in1k")
 
 _ROWS = {
     **{f"timm_efficientnet_b{n}": (_B[n], tag) for n, tag in enumerate(_TAGS)},
-    **{f"tf_efficientnet_b{n}": (_ported(_B[n]), "ns_jft_in1k") for n in range(5)},
+    **{f"tf_efficientnet_b{n}": (ported(_B[n], symmetric=False), "ns_jft_in1k") for n in range(5)},
     **{
-        f"tf_efficientnetv2_b{n}": (_ported(_network(_V2_B, 32, *_SCALES[n])), "in1k")
+        f"tf_efficientnetv2_b{n}": (
+            ported(_network(_V2_B, 32, *_SCALES[n]), symmetric=False),
+            "in1k",
+        )
         for n in range(4)
     },
-    "tf_efficientnetv2_s": (_ported(_network(_V2_S, 24), True), "in21k_ft_in1k"),
-    "tf_efficientnetv2_m": (_ported(_network(_V2_M, 24), True), "in21k_ft_in1k"),
-    "tf_efficientnetv2_l": (_ported(_network(_V2_L, 32), True), "in21k_ft_in1k"),
+    "tf_efficientnetv2_s": (ported(_network(_V2_S, 24)), "in21k_ft_in1k"),
+    "tf_efficientnetv2_m": (ported(_network(_V2_M, 24)), "in21k_ft_in1k"),
+    "tf_efficientnetv2_l": (ported(_network(_V2_L, 32)), "in21k_ft_in1k"),
     "efficientnetv2_rw_t": (_network(_V2_S, 24, 0.8, 0.9), "ra2_in1k"),
     "efficientnetv2_rw_s": (_network(_V2_RW_S, 24, features=1792), "ra2_in1k"),
 }

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import keras
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common, convolutions
@@ -62,6 +61,12 @@ class Network:
     scaling: Callable[[KerasTensor], KerasTensor] = common.imagenet_scaling
 
 
+def ported(network: Network, symmetric: bool = True) -> Network:
+    """Returns timm's `tf_` form of a network. `symmetric` ones take pixels from -1 to 1."""
+    scaling = common.symmetric_scaling if symmetric else common.imagenet_scaling
+    return dataclasses.replace(network, from_tensorflow=True, scaling=scaling)
+
+
 def rounded(channels: float, least_kept: float = 0.9) -> int:
     """Returns the nearest multiple of 8."""
     nearest = max(8, int(channels + 4) // 8 * 8)
@@ -87,9 +92,9 @@ class Layers:
     ) -> KerasTensor:
         """A convolution and its BatchNorm, under these `names`, and the activation."""
         conv, norm = (self.prefix + name for name in names)
-        ported = self.network.from_tensorflow
-        x = convolutions.conv(x, filters, size, stride, conv, same=ported)
-        x = convolutions.norm(x, norm, epsilon=1e-3 if ported else 1e-5)
+        is_port = self.network.from_tensorflow
+        x = convolutions.conv(x, filters, size, stride, conv, same=is_port)
+        x = convolutions.norm(x, norm, epsilon=1e-3 if is_port else 1e-5)
         activation = self.block.activation or self.network.activation
         return x if linear else layers.Activation(activation, name=f"{norm}_act")(x)
 
@@ -183,8 +188,7 @@ def _apply(
         if block.shortcut and block.stride == 1 and block.filters == x.shape[-1]:
             y = layers.Add(name=f"{prefix}add")([x, common.drop_path(y, drop, f"{prefix}drop")])
         x = y
-    uniform = keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
-    return common.logits(_head(ends, x), num_classes, uniform)
+    return common.logits(_head(ends, x), num_classes, convolutions.default_initializer())
 
 
 def architectures(rows: dict[str, tuple[Network, str]]) -> dict[str, Architecture]:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from kcv_train.models.architectures import common, mobile_blocks
-from kcv_train.models.architectures.mobile_blocks import Block, Network
+from kcv_train.models.architectures.mobile_blocks import Block, Network, ported
 from kcv_train.models.family import Family, TorchCheckpoints
 
 # Arguments: filters, kernel size, stride, expansion, repeats.
@@ -78,19 +78,15 @@ def _v4(stages: Sequence[Sequence[Block]], stem: int = 32, width: float = 1) -> 
     return Network(stages, stem, 1280, "relu", "v4", width)
 
 
-def _ported(network: Network) -> Network:
-    return dataclasses.replace(network, from_tensorflow=True, scaling=common.symmetric_scaling)
-
-
 _ROWS = {
     "mobilenetv3_small_050": (_v3(_V3_SMALL, 0.5), "lamb_in1k"),
     "mobilenetv3_small_075": (_v3(_V3_SMALL, 0.75), "lamb_in1k"),
     "mobilenetv3_small_100": (_v3(_V3_SMALL), "lamb_in1k"),
     "mobilenetv3_large_100": (_v3(_V3_LARGE), "ra_in1k"),
-    "tf_mobilenetv3_small_075": (_ported(_v3(_V3_SMALL, 0.75)), "in1k"),
-    "tf_mobilenetv3_small_100": (_ported(_v3(_V3_SMALL)), "in1k"),
-    "tf_mobilenetv3_large_075": (_ported(_v3(_V3_LARGE, 0.75)), "in1k"),
-    "tf_mobilenetv3_large_100": (_ported(_v3(_V3_LARGE)), "in1k"),
+    "tf_mobilenetv3_small_075": (ported(_v3(_V3_SMALL, 0.75)), "in1k"),
+    "tf_mobilenetv3_small_100": (ported(_v3(_V3_SMALL)), "in1k"),
+    "tf_mobilenetv3_large_075": (ported(_v3(_V3_LARGE, 0.75)), "in1k"),
+    "tf_mobilenetv3_large_100": (ported(_v3(_V3_LARGE)), "in1k"),
     "mobilenetv4_conv_small_050": (
         dataclasses.replace(_v4(_V4_SMALL, width=0.5), scaling=common.symmetric_scaling),
         "e3000_r224_in1k",

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
-from kcv_train.models.architectures.convolutions import conv, norm
+from kcv_train.models.architectures.convolutions import conv, default_initializer, norm
 from kcv_train.models.family import Architecture, Family, TorchCheckpoints
 
 
@@ -91,9 +90,7 @@ def _apply(
             x = _shortcut(x, layout, y.shape[-1], stride, f"{name}_downsample")
             x = layers.ReLU(name=f"{name}_out")(layers.Add(name=f"{name}_add")([x, y]))
     x = layers.GlobalAveragePooling2D(name="avgpool")(x)
-    return common.logits(
-        x, num_classes, keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
-    )
+    return common.logits(x, num_classes, default_initializer())
 
 
 _18, _50, _101, _152 = (2, 2, 2, 2), (3, 4, 6, 3), (3, 4, 23, 3), (3, 8, 36, 3)

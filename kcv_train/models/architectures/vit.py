@@ -24,6 +24,8 @@ _OTHER_GELUS = {
     "gelu_tanh": lambda x: ops.gelu(x, approximate=True),
     "quick_gelu": lambda x: x * ops.sigmoid(1.702 * x),
 }
+#: The operation by which each is known in a saved model.
+_GELU_STEPS = {"Sigmoid": "quick_gelu", "Gelu": "gelu_tanh"}
 
 
 class Size(NamedTuple):
@@ -212,14 +214,12 @@ def _from_timm(saved: TimmModel) -> dict[str, Any]:
 
 def _options_of(model: keras.Model) -> dict[str, Any]:
     steps = {type(operation).__name__ for operation in model.operations}
+    others = (name for step, name in _GELU_STEPS.items() if step in steps)
+    activation = next(others, "gelu")
     norm, pooling = model.get_layer("norm"), model.get_layer("features")
     options = {
         "patch_size": model.get_layer("patch_embed_proj").strides[0],
-        "activation": "quick_gelu"
-        if "Sigmoid" in steps
-        else "gelu_tanh"
-        if "Gelu" in steps
-        else "gelu",
+        "activation": activation,
         "epsilon": norm.epsilon,
         "norm_last": len(norm.output.shape) == 2,
     }

@@ -3,20 +3,16 @@
 import functools
 import math
 
-import keras
 from keras import KerasTensor, layers
 
 from kcv_train.models.architectures import common
+from kcv_train.models.architectures.convolutions import default_initializer
 from kcv_train.models.family import Architecture, Family
 
 #: Depth and width multipliers.
 _SIZES = {"n": (0.33, 0.25), "s": (0.33, 0.5), "m": (0.67, 0.75), "l": (1, 1), "x": (1.33, 1.25)}
 #: Channels and bottlenecks of each stage, before scaling.
 _STAGES = ((128, 3), (256, 6), (512, 9), (1024, 3))
-
-
-def _initializer() -> keras.Initializer:
-    return keras.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 
 
 def _unit(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> KerasTensor:
@@ -28,7 +24,7 @@ def _unit(x: KerasTensor, filters: int, size: int, stride: int, name: str) -> Ke
         strides=stride,
         padding="same" if stride == 1 else "valid",
         use_bias=False,
-        kernel_initializer=_initializer(),
+        kernel_initializer=default_initializer(),
         name=f"{name}_conv",
     )(x)
     x = layers.BatchNormalization(momentum=0.97, epsilon=1e-3, name=f"{name}_bn")(x)
@@ -62,7 +58,7 @@ def _apply(
         else:
             x = _c3(x, max(round(bottlenecks * depth), 1), f"block_{index}")
     x = layers.GlobalAveragePooling2D(name="features")(_unit(x, 1280, 1, 1, "top"))
-    return common.logits(x, num_classes, _initializer())
+    return common.logits(x, num_classes, default_initializer())
 
 
 FAMILY = Family(

@@ -124,7 +124,7 @@ def _timm_options(label: str, name: str, config: Json, file: str) -> Json:
 
 
 def _unsupported(label: str, held: str) -> UsageError:
-    titles = "; ".join(family.title for family in registry.FAMILIES if family.torch)
+    titles = registry.torch_titles()
     return UsageError(
         f"{label} holds {held}. These can be loaded, as `kcv-train models` lists them: {titles}."
     )

@@ -315,8 +315,8 @@ class ClassifierWorkload(Workload):
             fs.write(folder.weights, model_file.weights_bytes(run.model, folder.weights))
         validation = {name: value for name, value in best.items() if name.startswith("val_")}
         log.result(f"Best epoch: {best['epoch']}  {scores(validation)}")
-        rows = job.folder.read_history()
-        if job.config.probe and (remark := headline.worse_than_probe(rows, job.record.metric)):
+        rows = folder.read_history() if job.config.probe else []
+        if remark := headline.worse_than_probe(rows, job.record.metric):
             log.warn(remark.replace("`", ""))
         if run.results["test"]:
             log.result(f"Test split: {scores(run.results['test'])}")
