@@ -35,7 +35,8 @@ def main() -> None:
                 )
                 rows = csv.DictReader((run / "metrics.csv").read_text().splitlines())
                 top1 = [float(row["val_accuracy"]) for row in rows]
-                line = f"{5 * count} images, seed {seed}: {top1[0]:.1%} -> {top1[-1]:.1%} in {seconds:.0f} s"
+                line = f"{5 * count} images, seed {seed}: {top1[0]:.1%} -> {top1[-1]:.1%}"
+                line += f" in {seconds:.0f} s"
                 if args.torch_python:
                     seconds, scores = timm_finetune.run(
                         args.torch_python,

@@ -33,6 +33,8 @@ def adapt(given: Values, options: Values) -> Values:
         defaults |= {"epochs": 1, "freeze": 0.65, "image_size": 196 if "dino" in described else 224}
     if given.get("dense_layers") or not given.get("probe", True):
         defaults |= {"probe": False, "epochs": 10}
+    if given.get("teacher") is not None:
+        defaults["epochs"] = 10
     if re.search(r"(?<![a-z])vit|dino|deit|clip|siglip", described):
         defaults["initial_learning_rate"] = 5e-5
     return defaults

@@ -15,7 +15,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The tests already run side by side.
 gc.set_threshold(100_000)  # As the command does.
 
-SLOW = ("test_kills", "test_hosts", "test_replicas", "test_real_samples", "test_on_jax")
+SLOW = (
+    "test_kills",
+    "test_hosts",
+    "test_replicas",
+    "test_real_samples",
+    "test_on_jax",
+    "test_distillation",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

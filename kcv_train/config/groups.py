@@ -20,6 +20,7 @@ class Group(enum.Enum):
     MODEL = "The model"
     LAYERS = "Freezing, dropout and per-layer settings"
     LOSS = "The loss"
+    DISTILLATION = "Learning from a teacher"
     LENGTH = "Epochs and batches"
     SCHEDULE = "The learning rate"
     OPTIMIZER = "The optimizer"

@@ -8,6 +8,7 @@ from kcv_train.utils import log
 
 _WARM_UP = ("warmup_steps_percentage", "warmup_epochs", "warmup_learning_rate")
 _MAGNITUDE = ("randaugment_magnitude", "randaugment_rate")
+_TEACHING = ("teacher_weight", "teacher_temperature", "teacher_mode")
 _SCHEDULES_THAT_USE = {
     "warmup_hold_steps_percentage": ("CosineDecayWithWarmup",),
     "final_rate_fraction": ("CosineDecayWithWarmup", "Polynomial"),
@@ -70,8 +71,12 @@ def _rules(config: Config, given: Collection[str]) -> Iterator[tuple[Sequence[st
     if "augment" in given:
         policy = ["augment_policy", "randaugment_rounds", *_MAGNITUDE]
         yield policy, "your own augmentation replaces RandAugment"
+    if config.teacher is None:
+        yield _TEACHING, "there is no `teacher`"
     if config.probe and config.epochs == 1:
-        names = [*names_in(*_GRADIENT_GROUPS), "augment", "loss"]
+        names = [*names_in(*_GRADIENT_GROUPS), *_TEACHING, "augment", "loss"]
+        if not config.unlabeled_data:
+            names.append("teacher")
         yield names, "the only epoch is the probe's; give --epochs 2 or more"
 
 

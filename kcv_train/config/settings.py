@@ -297,6 +297,28 @@ class Config:
         0.1, _BELOW_ONE, "Fraction of each label spread over all classes."
     )
 
+    teacher: Any = Group.DISTILLATION.setting(
+        None,
+        parsers.source,
+        "A model to learn from: a run folder, a .keras file or hf://owner/name.",
+        free=True,
+    )
+    unlabeled_data: str | None = Group.DISTILLATION.setting(
+        None, parsers.path, "A folder or pattern of more images, which --teacher labels.", free=True
+    )
+    teacher_weight: float = Group.DISTILLATION.setting(
+        0.9, _POSITIVE_FRACTION, "The teacher's fraction of the loss; the labels have the rest."
+    )
+    teacher_temperature: float = Group.DISTILLATION.setting(
+        2.0, _POSITIVE, "Divides both models' logits in the teacher's part of the loss."
+    )
+    teacher_mode: str | None = Group.DISTILLATION.setting(
+        None,
+        Choice("online", "offline"),
+        "Run the teacher on every augmented batch, or once on each whole image. By default "
+        "offline on a CPU if the teacher is the larger model, else online.",
+    )
+
     epochs: int = Group.LENGTH.setting(
         30, integer(1), "Maximum number of passes over the training data.", free=True
     )

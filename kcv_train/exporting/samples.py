@@ -18,8 +18,9 @@ from kcv_train.data.images.views import View
 from kcv_train.data.pipeline.order import Order
 from kcv_train.data.splits import opening
 from kcv_train.data.splits.types import Split
+from kcv_train.data.stores import image_paths
 from kcv_train.errors import UsageError
-from kcv_train.inference import eval_data, image_files
+from kcv_train.inference import eval_data
 from kcv_train.inference.classifier import Classifier
 
 _GENERATED = 16
@@ -52,7 +53,7 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
     except UsageError as error:
         if data is None:
             return _generated(classifier, count, folder, str(error))
-        found = image_files.listing([data] if isinstance(data, str) else [])
+        found = image_paths.listing([data] if isinstance(data, str) else [])
         if len(found.problems) == found.store.size:
             raise
         records = np.arange(found.store.size)

@@ -41,9 +41,9 @@ def labelled(part: Part, name: str, classifier: Classifier, base: int | None = N
 
 def _classes(part: Part, used: list[int], classifier: Classifier, base: int | None) -> list[int]:
     """Returns the model's class for each label that the part uses."""
-    labels, names, find = part.labels, classifier.class_names, _finder(classifier.class_names)
+    labels, names, find = part.labels, classifier.class_names, finder(classifier.class_names)
     texts = [[naming.get(value, str(value)) for value in used] for naming in labels.namings]
-    textual = [each for each in texts if not _are_numbers(each)]
+    textual = [each for each in texts if not are_numbers(each)]
     attempts = [[find(text) for text in each] for each in textual]
     for found in attempts:
         if None not in found:
@@ -67,7 +67,7 @@ def _classes(part: Part, used: list[int], classifier: Classifier, base: int | No
     raise _unknown(part, used, textual[best], attempts[best], classifier)
 
 
-def _are_numbers(names: Iterable[str]) -> bool:
+def are_numbers(names: Iterable[str]) -> bool:
     return all(map(_NUMBER.fullmatch, names))
 
 
@@ -75,7 +75,7 @@ def _normalized(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
-def _finder(names: Sequence[str]) -> Callable[[str], int | None]:
+def finder(names: Sequence[str]) -> Callable[[str], int | None]:
     """Looks a name up as it is; then without case, or within "cat, true cat"; then as a synset."""
     exact, loose = {name: index for index, name in enumerate(names)}, collections.defaultdict(set)
     imagenet = synsets.is_imagenet(names)
@@ -84,7 +84,7 @@ def _finder(names: Sequence[str]) -> Callable[[str], int | None]:
             loose[_normalized(spelling)].add(index)
 
     # A thousand classes that have only numbers are ImageNet's, if the data is.
-    takes_synsets = imagenet or (len(names) == synsets.CLASSES and _are_numbers(names))
+    takes_synsets = imagenet or (len(names) == synsets.CLASSES and are_numbers(names))
 
     def find(name: str) -> int | None:
         if name in exact:
@@ -109,7 +109,7 @@ def _names_cannot_match(
     reordered = classifier.run and "class_names" in classifier.run[1].automatic
     renamed = classifier.settings.get("class_names") and not reordered
     unrelated = all(index is None for found in attempts for index in found)
-    return _are_numbers(names) or bool(renamed and unrelated)
+    return are_numbers(names) or bool(renamed and unrelated)
 
 
 def _by_number(
@@ -137,7 +137,7 @@ def _by_number(
 
 def _base(part: Part, numbers: list[int], classifier: Classifier) -> int:
     labels = part.labels
-    if labels.declared is not None and not _are_numbers(labels.declared):
+    if labels.declared is not None and not are_numbers(labels.declared):
         return labels.first
     if min(numbers) <= 0 or max(numbers) == len(classifier.class_names):
         return int(min(numbers) > 0)
@@ -166,7 +166,7 @@ def _unknown(
     also = f", nor {_some(others)}" if others else ""
     hint = printable(did_you_mean(texts[place], names)) or f" Its classes are {_some(names)}."
     fix = "Rename or remove it in the data"
-    if _are_numbers(names) and not _are_numbers(texts):
+    if are_numbers(names) and not are_numbers(texts):
         fix = "Name the model's classes with --class_names"
     where = _where(part, used[place])
     return UsageError(f"The model has no class {texts[place]!r} ({where}){also}.{hint} {fix}.")

@@ -15,8 +15,8 @@ from kcv_train.utils.text import printable
 if TYPE_CHECKING:
     import numpy as np
 
+    from kcv_train.data.stores.image_paths import Listing
     from kcv_train.inference.classifier import Classifier
-    from kcv_train.inference.image_files import Listing
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -98,9 +98,10 @@ def predict(
     stream = parsers.checked(parsers.boolean, stream, "stream")
     chosen = options.resolve("predict", batch_size=batch_size, class_names=class_names, **settings)
     names = _names(paths)
-    from kcv_train.inference import classifier, image_files
+    from kcv_train.data.stores import image_paths
+    from kcv_train.inference import classifier
 
-    found = image_files.listing(names)
+    found = image_paths.listing(names)
     if len(found.problems) == found.store.size:
         reason = (
             f"{printable(found.path(0))}: {found.problems[0]}" if found.problems else "no paths"
@@ -151,7 +152,8 @@ def logits_of_files(
     classifier: "Classifier", paths: Paths
 ) -> Iterator[tuple[str, "np.ndarray | None"]]:
     """Yields each file with the logits that `predict` ranks, or None if it cannot be read."""
+    from kcv_train.data.stores import image_paths
     from kcv_train.inference import image_files
 
-    for path, outcome in image_files.outcomes(classifier, image_files.listing(_names(paths))):
+    for path, outcome in image_files.outcomes(classifier, image_paths.listing(_names(paths))):
         yield path, None if isinstance(outcome, str) else outcome

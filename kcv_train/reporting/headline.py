@@ -38,6 +38,8 @@ def description(run: StoredRun) -> list[str]:
     if run.class_names:
         start = "pretrained" if settings.get("pretrained") else "from scratch"
         parts.append(f"{formatting.setting(settings.get('model_name'))}, {start}")
+        if settings.get("teacher"):
+            parts.append("distilled")
         kind = ", multi-label" if run.record.multi_label else ""
         parts.append(plural(len(run.class_names), "class") + kind)
         parts.append(plural(run.record.data["train"]["examples"], "training image"))

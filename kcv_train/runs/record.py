@@ -20,12 +20,14 @@ class ResolvedSettings:
     Attributes:
         steps_per_epoch: The last incomplete batch of each epoch is dropped.
         progressive_epochs: Kept so that a longer run does not go back to smaller images.
+        teacher_mode: "online" or "offline", if there is a teacher.
     """
 
     global_batch_size: int
     learning_rate: float
     steps_per_epoch: int
     progressive_epochs: Sequence[int] = ()
+    teacher_mode: str | None = None
 
 
 class SplitIdentity(TypedDict):
@@ -71,6 +73,7 @@ class RunRecord:
         class_names: None if the run trains no classifier.
         data: A classifier's "train" and "validation" splits.
         random_access: Whether an epoch is a true permutation of the training split.
+        distillation: Digests of the "teacher" and of the "unlabeled_data", if there are any.
         task: What must stay the same in a multi-loss run, and its "steps", which may grow.
     """
 
@@ -84,6 +87,7 @@ class RunRecord:
     multi_label: bool = False
     data: dict[str, SplitIdentity] = dataclasses.field(default_factory=dict)
     random_access: bool = False
+    distillation: dict[str, str] = dataclasses.field(default_factory=dict)
     task: dict[str, Any] = dataclasses.field(default_factory=dict)
     hardware: dict[str, Any] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -140,7 +144,7 @@ def as_json(value: Any) -> Any:
 def settings_of(config: Config) -> dict[str, Any]:
     """Returns the settings as a record stores them."""
     settings = dict(vars(config))
-    for name in ("data", "validation_data"):
+    for name in ("data", "validation_data", "teacher"):
         if not isinstance(settings[name], str | None):
             settings[name] = f"<{type(settings[name]).__name__} in memory>"
     return as_json(settings)
@@ -157,6 +161,12 @@ def differences(old: RunRecord, new: RunRecord) -> list[str]:
     same_lr = new.resolved.learning_rate == old.resolved.learning_rate
     any_spelling = same_batch and (same_lr or new.hardware["replicas"] != old.hardware["replicas"])
     lines = setting_differences(old, new.settings, any_spelling)
+    for name in ("teacher", "unlabeled_data"):
+        if old.distillation.get(name) != new.distillation.get(name):
+            then, now = old.settings.get(name), new.settings.get(name)
+            lines.append(
+                f"{name}: {now} has changed" if then == now else f"{name}: {then!r} -> {now!r}"
+            )
     task_names = sorted({*old.task, *new.task} - {"steps"})
     return lines + _changes(task_names, old.task, new.task) + data_differences(old, new)
 

@@ -25,10 +25,13 @@ class Chooser:
     given: Collection[str]
     naming: FolderNaming | None = None
 
-    def choices(self, config: Config, train: Split, hosts: Hosts, replicas: int) -> Choices:
+    def choices(
+        self, config: Config, train: Split, examples: int, hosts: Hosts, replicas: int
+    ) -> Choices:
+        """`examples` counts any unlabelled images too."""
         if not config.auto_settings:
             return {}
-        situation = self._situation(config, train, replicas)
+        situation = self._situation(config, train, examples, replicas)
         fresh = automatic.choose(situation)
         found = hosts.from_chief(lambda: record.as_json(self._resumed(situation, train, fresh)))
         found = fresh if found is None else found
@@ -38,15 +41,15 @@ class Chooser:
             log.info(f"Chosen for this data, model and length: {flags}")
         return found
 
-    def _situation(self, config: Config, train: Split, replicas: int) -> Situation:
+    def _situation(self, config: Config, train: Split, examples: int, replicas: int) -> Situation:
         weights = pretrained.find(config.pretrained, config.model_name)
         run = weights if isinstance(weights, pretrained.KerasFile) else None
         return Situation(
             config,
             self.given,
-            len(train),
+            examples,
             train.class_names,
-            min(plan.written_batch(config, replicas), len(train)),
+            min(plan.written_batch(config, replicas), examples),
             run.preprocessing.get("image_size") if run else None,
             (run.class_names or ()) if run and train.labels is not None else (),
         )
@@ -72,6 +75,8 @@ class Chooser:
 
 def _same_settings(run: RunRecord, situation: Situation, choices: Choices) -> bool:
     now = record.settings_of(situation.config) | record.as_json(choices)
+    if any(bool(run.settings.get(k)) != bool(now[k]) for k in ("teacher", "unlabeled_data")):
+        return False
     same_batch = run.resolved.global_batch_size == situation.batch_size
     return not record.setting_differences(run, now, same_batch)
 

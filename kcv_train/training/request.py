@@ -108,6 +108,10 @@ def _check(config: Config, model: Any, demonstrating: bool) -> None:
         raise UsageError("Name a model with `model_name`, such as --model_name ResNet50V2.")
     if config.data is None and not demonstrating:
         raise UsageError("Say what to train on with `data`, such as --data photos/.")
+    if config.unlabeled_data and config.teacher is None:
+        raise UsageError(
+            "`unlabeled_data` needs a --teacher to label it. `--recipe small` trains one first."
+        )
     _require_pretrained(config, model)
     Phases.of(config)
 

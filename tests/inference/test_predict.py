@@ -15,10 +15,10 @@ from support import images as pictures
 import kcv_train
 from kcv_train import UsageError
 from kcv_train.cli import main
+from kcv_train.data.stores import image_paths
 from kcv_train.inference import (
     classifier,
     eval_data,
-    image_files,
     prediction,
     prediction_formats,
     scoring,
@@ -49,7 +49,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def listed(*paths):
-    found = image_files.listing(paths)
+    found = image_paths.listing(paths)
     return [found.problems.get(n, found.path(n)) for n in range(found.store.size)]
 
 

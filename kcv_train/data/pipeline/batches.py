@@ -82,7 +82,11 @@ class Pipeline:
         return smaller
 
     def training(
-        self, start_step: int = 0, augment: Augment | None = None, deferred: bool = False
+        self,
+        start_step: int = 0,
+        augment: Augment | None = None,
+        deferred: bool = False,
+        soft_labels: np.ndarray | None = None,
     ) -> _Dataset:
         """Returns shuffled and augmented batches without end, from batch `start_step` on.
 
@@ -92,6 +96,7 @@ class Pipeline:
         Args:
             augment: Replaces the policy: `augment(image, seed)` or `augment(image)`.
             deferred: Leaves to the device what it can do: the images then come as `Deferred`.
+            soft_labels: A row per example, which is appended to its label and mixed with it.
         """
         if not self.training_steps:
             raise UsageError(
@@ -102,7 +107,7 @@ class Pipeline:
         size = self.training_steps * self._batch_size
         batches = self._order(view, size, shuffled=True).endless(start_step)
         numbered = _Dataset.zip(_Dataset.range(start_step, 2**62), batches)
-        finished = self._finish(numbered, view, self._config.class_weights, deferred)
+        finished = self._finish(numbered, view, self._config.class_weights, deferred, soft_labels)
         return self._with_options(finished.map(plain(lambda batch, _: batch)).repeat())
 
     def evaluation(self) -> _Dataset:
@@ -181,7 +186,12 @@ class Pipeline:
         )
 
     def _finish(
-        self, numbered: _Dataset, view: View, weighted: bool = False, deferred: bool = False
+        self,
+        numbered: _Dataset,
+        view: View,
+        weighted: bool = False,
+        deferred: bool = False,
+        soft_labels: np.ndarray | None = None,
     ) -> _Dataset:
         """Maps (step, (records, files, labels)) to ((images, labels, weights), good rows)."""
         config, rows = self._config, self._batch_size // self._hosts
@@ -196,6 +206,10 @@ class Pipeline:
             if weighted:
                 table = weighting.example_weights(self._split).astype(np.float32)
                 weights = tf.gather(table, positions(self._split, records))
+            if soft_labels is not None:
+                labels = tf.concat(
+                    [labels, _rows_of(soft_labels, positions(self._split, records))], 1
+                )
             drawn = take_rows(view.draw(seeds[0], self._batch_size), mine)
             later: list[sequence.Drawn] = []
             if view is not self._eval_view:
@@ -266,6 +280,14 @@ class Pipeline:
         if self._config.pixel_range:
             variant += f" of {self._config.pixel_range}"
         return cache.cached(self._split, self._config.cache, variant, raw_files)
+
+
+def _rows_of(table: np.ndarray, rows: tf.Tensor) -> tf.Tensor:
+    """Gathers in NumPy, since each graph would hold its own copy of the table."""
+    found = tf.numpy_function(
+        lambda at: table[at].astype(np.float32), [rows], tf.float32, stateful=False
+    )
+    return tf.ensure_shape(found, [rows.shape[0], table.shape[1]])
 
 
 def _replace_bad_rows(batch: tuple[tf.Tensor, ...], good: tf.Tensor) -> tuple[tf.Tensor, ...]:

@@ -33,7 +33,8 @@ def open_splits(config: Config) -> Splits:
         splits = _for_training(parts, config)
     lines = summary.lines(parts.values(), splits.by_name())
     summary.show(lines)
-    return dataclasses.replace(splits, summary=tuple(lines), warnings=tuple(warnings))
+    keys = tuple(part.keys for name, part in parts.items() if name in USED_SPLITS and part.keys)
+    return dataclasses.replace(splits, summary=tuple(lines), warnings=tuple(warnings), keys=keys)
 
 
 def _for_training(parts: dict[str, Part], config: Config) -> Splits:

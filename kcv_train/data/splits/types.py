@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,7 @@ class Splits:
     Attributes:
         summary: Lines that say what was read.
         warnings: Those that reading the data gave.
+        keys: Each computes the `content_key`s of a stored split that these come from.
     """
 
     train: Split
@@ -113,6 +115,7 @@ class Splits:
     test: Split | None = None
     summary: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    keys: tuple[Callable[[], np.ndarray], ...] = ()
 
     def with_classes(self, names: tuple[str, ...]) -> "Splits":
         changed: dict[str, Any] = {

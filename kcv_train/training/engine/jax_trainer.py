@@ -1,5 +1,6 @@
 """Runs the step on JAX. Under DataParallel the compiler splits the batch and sums the gradients."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,16 +45,22 @@ class JaxTrainer(Trainer):
         keras_internals.sync_jax_state(self)
 
     def make_train_function(self, force: bool = False) -> None:
-        resumed = self.step.objective.results()
+        resumed, taught = self.step.objective.results(), self._teaching()
 
         def train_function(state: State, iterator: Iterator[Batch]) -> tuple[Any, State]:
             if self.steps_to_skip:
                 self.steps_to_skip -= 1
                 return resumed, state
-            logs, self.last.health, state = self._train(state, self.next_batch(iterator))
+            logs, self.last.health, state = self._train(state, taught(self.next_batch(iterator)))
             return logs, state
 
         self.train_function = train_function
+
+    def _teaching(self) -> Callable[[Batch], Batch]:
+        if self.teacher is None:
+            return lambda batch: batch
+        values = [variable.value for variable in self.teacher.variables]
+        return functools.partial(self._compiled(self.teacher.apply, by_batch=True), values)
 
     def make_test_function(self, force: bool = False) -> None:
         def test_function(state: State, iterator: Iterator[Batch]) -> tuple[Any, State]:
@@ -85,12 +92,15 @@ class JaxTrainer(Trainer):
         axes = mesh.axis_names if by_batch else ()
         return jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes))
 
-    def _compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def _compiled(
+        self, function: Callable[..., Any], by_batch: bool = False, **options: Any
+    ) -> Callable[..., Any]:
+        """With `by_batch` the result is split over the devices, as the second argument is."""
         if not self.devices.plan.xla:
             return function
         if self.devices.distribution:
             options["in_shardings"] = (self._sharding(False), self._sharding(True))
-            options["out_shardings"] = self._sharding(False)
+            options["out_shardings"] = self._sharding(by_batch)
         return jax.jit(function, **options)
 
     def _values(self, groups: State) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """One replica's part of a training or validation step, as pure functions for any backend."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -26,6 +27,17 @@ class ReplicaGradients(NamedTuple):
     loss: Tensor
     gradients: list[Tensor]
     statistics: dict[int, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenModel:
+    """A model that completes each training batch, and is neither trained nor saved."""
+
+    variables: Sequence[keras.Variable]
+    complete: Callable[[Batch], Batch]
+
+    def apply(self, values: list[Tensor], batch: Batch) -> Batch:
+        return pure.run(self.variables, values, lambda: self.complete(batch))[0]
 
 
 def augmented(

@@ -115,6 +115,10 @@ class TensorFlowTrainer(Trainer):
             own = [v + offsets[i] if i in offsets else v for i, v in enumerate(values)]
             several = self.devices.plan.replicas > 1
             batch = augmented(batch, self._compiled, _gathered if several else None)
+            if teacher := self.teacher:
+                batch = self._compiled(teacher.apply)(
+                    list(map(self.read, teacher.variables)), batch
+                )
             part, counters, examples = self._gradients(own, batch)
             counters = {i: v - offsets[i] if i in offsets else v for i, v in counters.items()}
             health, after = self._update(values, self._sum(part), counters)

@@ -15,7 +15,7 @@ from kcv_train.errors import UsageError
 from kcv_train.runtime.devices import Devices
 from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.pure import Tensor
-from kcv_train.training.engine.step import Batch, Step
+from kcv_train.training.engine.step import Batch, FrozenModel, Step
 
 
 @dataclasses.dataclass
@@ -34,6 +34,7 @@ class Trainer(keras.Model, abc.ABC):
     Attributes:
         steps_to_skip: Steps of the coming epoch that were taken before a checkpoint. `fit()`
             cannot start inside an epoch, so it passes over these without data or work.
+        teacher: Must be set before the first training step.
         on_evaluated: Is called with each evaluated batch's outputs, from all devices, in NumPy.
     """
 
@@ -45,6 +46,7 @@ class Trainer(keras.Model, abc.ABC):
             setattr(self, method, getattr(network, method))
         self.steps_to_skip = 0
         self.last = LastStep()
+        self.teacher: FrozenModel | None = None
         self._batch_norm_batches: tf.data.Dataset | None = None
         self.on_evaluated: Callable[[ExampleOutputs], None] | None = None
         self._resumed_metrics = False

@@ -12,6 +12,7 @@ from keras import ops
 from kcv_train._compat import keras_internals
 from kcv_train.errors import UsageError
 from kcv_train.models.surgery import graph
+from kcv_train.training.distillation.soft_loss import SoftLoss, Targets
 from kcv_train.training.engine.objective import ExampleOutputs, Forward, Objective
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.workloads.classification.mean_ap import MeanAveragePrecision
@@ -26,6 +27,7 @@ class ClassificationObjective(Objective):
     Args:
         binary: Use binary cross-entropy although each image has one label.
         features: Also put the classifier's input in each example's `details`.
+        soft_loss: Blends in the teacher's loss where a batch's labels are `Targets`.
         training_sizes: The sizes of training images, beside the network's own.
     """
 
@@ -39,10 +41,11 @@ class ClassificationObjective(Objective):
         *,
         binary: bool = False,
         features: bool = False,
+        soft_loss: SoftLoss | None = None,
         training_sizes: Sequence[tuple[int, int]] = (),
     ) -> None:
         self._binary, self._features, self._training_sizes = binary, features, training_sizes
-        self._multi_label = multi_label
+        self._multi_label, self._soft_loss = multi_label, soft_loss
         self._smoothing = label_smoothing
         self._loss = None if loss is None else _resolve(keras.losses.get, loss, "loss")
         self._mean_loss = keras.metrics.Mean(name="loss")
@@ -86,7 +89,13 @@ class ClassificationObjective(Objective):
         return forward
 
     def score(self, batch: Any, outputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
-        return self.losses(batch[1], outputs["logits"]), {"labels": batch[1], **outputs}
+        labels, logits = batch[1], outputs["logits"]
+        if self._soft_loss and isinstance(labels, Targets):
+            labels, soft = labels
+            losses = self._soft_loss.blended(self.losses(labels, logits), soft, logits)
+        else:
+            losses = self.losses(labels, logits)
+        return losses, {"labels": labels, **outputs}
 
     def losses(self, labels: Tensor, logits: Tensor) -> Tensor:
         """Returns each example's loss."""

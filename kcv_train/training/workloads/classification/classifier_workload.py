@@ -1,6 +1,6 @@
 """A classifier's part of each stage of a run."""
 
-import functools
+import dataclasses
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from kcv_train.augment.draws import Deferred
-from kcv_train.config import NO_AUGMENTATION, Config
+from kcv_train.config import Config
 from kcv_train.data.check.checker import quick_check
 from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
+from kcv_train.data.sources import unlabeled
 from kcv_train.data.splits.opening import identity, open_splits
 from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
 from kcv_train.errors import UsageError
@@ -25,10 +25,11 @@ from kcv_train.runs.record import ResolvedSettings, Results
 from kcv_train.runtime import backend
 from kcv_train.runtime.devices import Devices
 from kcv_train.runtime.hosts import Hosts
-from kcv_train.training import learning_rate, plan, progressive
+from kcv_train.training import learning_rate, plan
 from kcv_train.training.callbacks.callback_list import require_callbacks
 from kcv_train.training.callbacks.progress import scores
 from kcv_train.training.choices import Chooser
+from kcv_train.training.distillation.distiller import Distiller
 from kcv_train.training.engine.assembly import build_trainer
 from kcv_train.training.engine.step import Step
 from kcv_train.training.engine.trainer import Trainer
@@ -40,6 +41,7 @@ from kcv_train.training.result import Run
 from kcv_train.training.tools import auto_batch
 from kcv_train.training.tools.dry_run import DryRun
 from kcv_train.training.tools.linear_probe import LinearProbe
+from kcv_train.training.training_feed import TrainingFeed
 from kcv_train.training.workloads.classification.best_model import BestModel
 from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 from kcv_train.training.workloads.classification.validation import Validation
@@ -74,24 +76,30 @@ class ClassifierWorkload(Workload):
         pixel_range = config.pixel_range or splits.train.store.scaled_from
         replicas = devices.plan.replicas
         config = config.replace(pixel_range=pixel_range)
-        self._chosen = chooser.choices(config, splits.train, hosts, replicas)
+        more = unlabeled.find(config.unlabeled_data, splits) if config.unlabeled_data else None
+        examples = len(splits.train) + (more.size if more else 0)
+        self._chosen = chooser.choices(config, splits.train, examples, hosts, replicas)
         self.config = config = config.replace(**self._chosen)
         if "class_names" in self._chosen:
             splits = splits.with_classes(tuple(self._chosen["class_names"]))
         self.splits = splits
         self._findings = quick_check(splits, config)
         self._named = {"train": splits.train, "validation": splits.validation}
-        self.damage = {
-            k: Damage(split, config.max_damaged_fraction) for k, split in self._named.items()
-        }
+        self._distiller = None if config.teacher is None else Distiller(config, splits.train, more)
+        read = self._named | ({"train": self._distiller.split} if self._distiller else {})
+        self.damage = {k: Damage(split, config.max_damaged_fraction) for k, split in read.items()}
         self.streams = any(isinstance(split.store, StreamStore) for split in self._named.values())
-        self.resolved = plan.resolve(config, replicas, len(splits.train))
+        self.resolved = plan.resolve(config, replicas, examples)
         with devices.in_effect():
             keras.utils.set_random_seed(config.seed)
             with devices.strategy.scope(), backend.quick_initializers():
                 names, multi_label = splits.train.class_names, splits.train.multi_label
                 self.network = creation.create(config, names, multi_label, code.model)
             self.objective = self._objective(code)
+        if self._distiller:
+            mode = self._distiller.mode(self.network, devices)
+            self.resolved = dataclasses.replace(self.resolved, teacher_mode=mode)
+        self._examples = examples
         self._best: BestModel | None = None
 
     def _objective(self, code: UserCode) -> ClassificationObjective:
@@ -104,6 +112,7 @@ class ClassifierWorkload(Workload):
             code.metrics,
             binary=config.binary_cross_entropy,
             features=config.probe,
+            soft_loss=self._distiller.soft_loss if self._distiller else None,
             training_sizes=[stage.size for stage in plan.Phases.of(config).sizes],
         )
 
@@ -123,6 +132,7 @@ class ClassifierWorkload(Workload):
             "class_names": train.class_names,
             "multi_label": train.multi_label,
             "data": {name: identity(split) for name, split in self._named.items()},
+            "distillation": self._distiller.digests() if self._distiller else {},
             "random_access": isinstance(train.store, IndexedStore),
         }
 
@@ -132,11 +142,12 @@ class ClassifierWorkload(Workload):
             return self.resolved
         planned, objective = plan.make(config, self.resolved), self._objective(UserCode())
         trial = build_trainer(config, self.network, objective, self._devices, planned)
-        batch = auto_batch.find(config, trial, self._hosts, len(train), len(train.class_names))
+        batch = auto_batch.find(config, trial, self._hosts, self._examples, len(train.class_names))
         del trial
         gc.collect()
         found = config.replace(global_batch_size=batch, auto_batch_size=False)
-        return plan.resolve(found, self._devices.plan.replicas, len(train))
+        resolved = plan.resolve(found, self._devices.plan.replicas, self._examples)
+        return dataclasses.replace(resolved, teacher_mode=self.resolved.teacher_mode)
 
     def announce(self, job: Job) -> None:
         config, planned = self.config, job.plan
@@ -161,23 +172,24 @@ class ClassifierWorkload(Workload):
 
     def fit(self, fitting: Fitting) -> None:
         job, trainer, scope = fitting.job, fitting.trainer, fitting.job.plan.scope
-        train, validation = (
-            self._training_pipeline(job.plan),
-            self._evaluation_pipeline(job, "validation"),
-        )
-        on_host = functools.cache(lambda step: train.training(step, self._code.augment))
+        damage, augment = self.damage["train"], self._code.augment
+        if self._distiller:
+            feed = self._distiller.feed(job, trainer, damage, augment)
+        else:
+            feed = TrainingFeed(job, self.splits.train, damage, augment)
+        validation = self._evaluation_pipeline(job, "validation")
         first: list[keras.callbacks.Callback] = [fitting.timer]
         start = job.state.step
         if scope.runs_probe:
-            first.append(LinearProbe(fitting, self.splits.train, self.damage["train"]))
+            first.append(LinearProbe(fitting, feed.split, damage))
             start = max(start, job.plan.steps_per_epoch)
-        self._store_augmented_images(job, lambda: on_host(start))
+        self._store_augmented_images(job, lambda: feed.on_host(start))
         listener = Validation(trainer, self.splits.validation, job.hosts.count)
         self._best = BestModel(job, trainer, listener) if job.hosts.is_chief else None
         norm_batches = batch_norm_batches(self.config, trainer.step, job.plan)
         taken = min(norm_batches, scope.most_batch_norm_batches)
         fitting.fit(
-            self._training_batches(job, train, start, on_host),
+            feed.batches(start),
             first=[*first, listener],
             stateful=[
                 *learning_rate.callbacks(self.config, job.plan.phases),
@@ -187,42 +199,14 @@ class ClassifierWorkload(Workload):
             last=[DryRun(fitting, norm_batches + validation.evaluation_steps)]
             if scope.is_dry_run
             else [],
-            batch_norm_batches=on_host(0).take(taken) if taken else None,
+            batch_norm_batches=feed.on_host(0).take(taken) if taken else None,
             validation_data=validation.evaluation(),
             validation_steps=min(validation.evaluation_steps, scope.most_validation_batches),
-        )
-
-    def _training_pipeline(self, planned: TrainingPlan) -> Pipeline:
-        if planned.phases.gradient_epochs:
-            config = self.config.replace(image_size=planned.phases.full_size)
-        else:  # Only the report looks at these images.
-            config = self.config.replace(**NO_AUGMENTATION, cache="none")
-        return self.pipeline(
-            self.splits.train, config, planned.global_batch_size, self.damage["train"]
         )
 
     def _evaluation_pipeline(self, job: Job, name: str) -> Pipeline:
         split = getattr(self.splits, name)
         return self.pipeline(split, self.config, job.plan.global_batch_size, self.damage.get(name))
-
-    def _training_batches(
-        self, job: Job, train: Pipeline, start: int, on_host: Callable[[int], tf.data.Dataset]
-    ) -> tf.data.Dataset:
-        """`on_host` gives the full-sized, fully augmented batches from a step on."""
-        deferred, stages = job.devices.plan.augment_on == "device", job.plan.scope.sizes
-        if len(stages) > 1:
-            sizes = (f"{h}x{w} from epoch {first + 1}" for (h, w), first in stages)
-            log.info(f"Training images are {', '.join(sizes)}.")
-
-        def batches(size: progressive.Size, first: int) -> tf.data.Dataset:
-            if size == stages[-1].size and not deferred:
-                return on_host(first)
-            return train.shrunk(size).training(first, self._code.augment, deferred)
-
-        joined = progressive.joined(stages, job.plan.steps_per_epoch, start, batches)
-        if isinstance(joined.element_spec[0], Deferred):
-            log.info("Augmentation runs on the device; --augment_on host keeps it on the CPU.")
-        return joined
 
     def _store_augmented_images(self, job: Job, batches: Callable[[], tf.data.Dataset]) -> None:
         stored = job.state.step and job.folder.has(file_names.AUGMENTED)
