@@ -21,3 +21,12 @@ def as_folders(source: pathlib.Path, target: pathlib.Path, per_class: int = 200)
             (target / name / path.parent.name).mkdir(parents=True, exist_ok=True)
             shutil.copy(path, target / name / path.parent.name)
     return target
+
+
+def unlabelled(source: pathlib.Path, target: pathlib.Path, per_class: int) -> pathlib.Path | None:
+    """Copies the training photos beyond `per_class` to one folder, if there are any."""
+    rest = set(splits(source)["train"]) - set(splits(source, per_class)["train"])
+    target.mkdir(parents=True)
+    for number, (path, _) in enumerate(sorted(rest)):
+        shutil.copy(path, target / f"{number:04}{path.suffix}")
+    return target if rest else None

@@ -4,7 +4,7 @@
 
 Both get the same random weights, with no BatchNorm statistic or layer scale at its default, in a
 folder in the Hub's layout. With --record, timm's side for a model of each kind is stored for the
-tests, which then need no PyTorch.
+tests, which then need no PyTorch. With --published, both download the named checkpoints instead.
 """
 
 import argparse
@@ -83,10 +83,22 @@ def run_timm(case: str) -> Json:
             model, file.name, data_config={"input_size": (3, *size)}
         )
         config = json.load(file)
-    mean, std = (np.array(config["pretrained_cfg"][key], "float32") for key in ("mean", "std"))
+    return {"case": case, "config": config, "shapes": shapes, "logits": _logits(model, size)}
+
+
+def run_published(name: str) -> Json:
+    import timm
+
+    model = timm.create_model(name, pretrained=True).eval()
+    return {"case": name, "logits": _logits(model, model.pretrained_cfg["input_size"][1:])}
+
+
+def _logits(model: Any, size: Sequence[int]) -> list[list[float]]:
+    import torch
+
+    mean, std = (np.array(model.pretrained_cfg[key], "float32") for key in ("mean", "std"))
     with torch.no_grad():
-        logits = model(torch.tensor((pixels(*size) / 255 - mean) / std).permute(0, 3, 1, 2))
-    return {"case": case, "config": config, "shapes": shapes, "logits": logits.tolist()}
+        return model(torch.tensor((pixels(*size) / 255 - mean) / std).permute(0, 3, 1, 2)).tolist()
 
 
 def write_folder(theirs: Json, folder: pathlib.Path) -> str:
@@ -129,10 +141,14 @@ def main() -> None:
     parser.add_argument("--torch_python", default=sys.executable)
     parser.add_argument("--only", default="")
     parser.add_argument("--record", action="store_true")
+    parser.add_argument("--published", nargs="+", metavar="NAME.TAG")
     parser.add_argument("--as_timm", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_timm:
-        print(json.dumps([run_timm(case) for case in args.as_timm]))
+        print(json.dumps([(run_published if "." in c else run_timm)(c) for c in args.as_timm]))
+    elif args.published:
+        for theirs in _from_timm(args.torch_python, args.published):
+            print(f"{theirs['case']:64}{difference(theirs, 'hf://timm/' + theirs['case']):.1e}")
     elif args.record:
         text = json.dumps(_from_timm(args.torch_python, _ONE_OF_EACH))
         RECORDING.write_bytes(gzip.compress(text.encode(), mtime=0))

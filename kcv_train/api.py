@@ -112,7 +112,9 @@ def find_learning_rate(
         what = "--dry_run" if request.config.dry_run else f"the {request.recipe.name} recipe"
         raise UsageError(f"The learning-rate finder does not go with {what}. Leave one out.")
     if request.config.teacher is not None or request.config.unlabeled_data:
-        raise UsageError("The learning-rate finder takes no teacher. Search without one.")
+        raise UsageError(
+            "The learning-rate finder takes no teacher. Leave out --teacher or --recipe small."
+        )
     if not Phases.of(request.config).gradient_epochs:
         raise UsageError(
             "This run's only epoch is the probe's, which has no learning rate. Give --epochs 2 or "

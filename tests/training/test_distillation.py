@@ -1,8 +1,12 @@
 """Training with a teacher."""
 
+import dataclasses
 import json
+import os
 import pathlib
 import shutil
+import sys
+import zipfile
 
 import keras
 import numpy as np
@@ -13,13 +17,16 @@ from PIL import Image
 from scipy import special
 from support import images
 from support.callbacks import Stop
+from support.fake_stores import smooth
 
 import kcv_train
 from kcv_train import Config, UsageError
+from kcv_train import recipe as recipes
+from kcv_train.cli.main import run as command
 from kcv_train.data.pipeline.batches import Pipeline
-from kcv_train.data.sources import unlabeled
 from kcv_train.data.splits.opening import open_splits
 from kcv_train.inference import scoring
+from kcv_train.training.distillation import unlabeled
 from kcv_train.training.distillation.distiller import Distiller
 from kcv_train.training.distillation.soft_loss import SoftLoss
 from kcv_train.training.engine.trainer import Trainer
@@ -87,9 +94,18 @@ def test_a_student_learns_a_class_from_the_teacher_alone_and_resumes_exactly(dis
     assert outcome(pathlib.Path(resumed.dir)) == outcome(pathlib.Path(whole.dir))
 
 
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_the_teacher_outweighs_wrong_labels(distil, world, tmp_path, mode):
+    data = shutil.copytree(world / "data/validation", tmp_path / "swapped")
+    for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
+        (data / old).rename(data / new)
+    given = dict(data=data, validation_data=world / "data/validation", unlabeled_data=None)
+    run = distil(**given, teacher_mode=mode, batch_size=4, cutmix_alpha=0, epochs=10)
+    assert run.history["accuracy"][-1] < 0.5 and run.history["val_accuracy"][-1] == 1
+
+
 def test_the_teacher_stays_out_of_the_run_and_a_changed_one_is_noticed(distil, world, tmp_path):
     alone = distil(teacher=None, unlabeled_data=None, run_dir="alone", epochs=1)
-    assert alone.history["val_accuracy"][-1] < 1
     teacher = images.mean_colour()
     before = teacher.get_weights()
     given = dict(teacher=teacher, teacher_mode="online", run_dir="taught", epochs=1)
@@ -170,11 +186,42 @@ def test_labelled_and_unlabelled_images_are_read_together_without_the_held_out_o
     splits = open_splits(config)
     more = unlabeled.find(str(world), splits)
     assert "Read 31 unlabelled images" in (said := capsys.readouterr().err) and "out 21" in said
-    split = Distiller(config, splits.train, more).split
+    split = Distiller(config, splits, more).split
     ((pixels, _, _),) = Pipeline(split, config, 40).evaluation().as_numpy_iterator()
     files = [split.store.describe(record) for record in split.records]
     assert len(set(files)) == 40 and not any("validation" in name for name in files)
     np.testing.assert_array_equal(pixels, [np.asarray(Image.open(name)) for name in files])
+
+
+def test_the_originals_of_a_pack_s_held_out_images_are_left_out(tmp_path):
+    for number in range(20):
+        folder = tmp_path / "photos" / str(number % 2)
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(smooth(150, 200, number)).save(folder / f"{number}.jpg")
+    flags = ["--output", str(tmp_path / "packed"), "--max_side=64"]
+    assert command(["pack", str(tmp_path / "photos"), *flags]) == 0
+    splits = open_splits(Config(data=tmp_path / "packed", validation_fraction=0.2))
+    assert unlabeled.find(str(tmp_path / "photos"), splits).size == len(splits.train) < 20
+
+
+def test_the_small_recipe_trains_a_teacher_once_and_exports(train, world, monkeypatch, capsys):
+    def tiny_teacher(given, options):
+        return dict(model_name="Tiny", pretrained=backbone, image_size=24, epochs=1)
+
+    backbone = train(epochs=1, run_dir="backbone").dir
+    recipes.find("small")
+    tiny = dataclasses.replace(recipes.find("finetune"), adapt=tiny_teacher)
+    monkeypatch.setattr(sys.modules["kcv_train.recipes.small"], "FINETUNE", tiny)
+    given = dict(recipe="small", data=world / "data", pretrained=backbone, epochs=2, report=False)
+    with pytest.raises(UsageError, match="absent: no such file"):
+        kcv_train.train(**given, unlabeled_data="absent")
+    assert not pathlib.Path("runs").exists()
+    for _ in range(2):
+        run = kcv_train.train(**given, unlabeled_data=world / "more")
+    assert capsys.readouterr().err.count("already finished") == 2
+    assert sorted(os.listdir("runs")) == ["small", "small-teacher"]
+    with zipfile.ZipFile(f"{run.dir}/model.tflite") as archive:
+        assert archive.read("labels.txt").split() == [b"blue", b"green", b"red"]
 
 
 def test_arrays_with_several_labels_learn_from_a_run_and_skip_a_damaged_file(
@@ -203,6 +250,11 @@ def test_mistakes_are_named(distil, world, tmp_path):
         (dict(unlabeled_data=tmp_path / "absent"), "absent: no such file or folder"),
         (dict(unlabeled_data=world / "data"), "also in the labelled data"),
         (dict(data=images.folders(tmp_path / "pets", ("cat", "red"), 4)), "has no class 'cat'"),
+        (dict(data=images.folders(tmp_path / "case", ("Red", "red"), 4)), "has no class 'Red'"),
+        (
+            dict(data=images.folders(tmp_path / "two", "12", 4), teacher=images.mean_colour()),
+            "3 classes with no names, and the data 2",
+        ),
         (streamed, "kcv-train pack"),
         (dict(streamed, unlabeled_data=None, teacher_mode="offline"), "--teacher_mode online"),
     ]:

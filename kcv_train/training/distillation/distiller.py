@@ -13,7 +13,7 @@ from kcv_train.augment.sequence import Augment
 from kcv_train.config import Config
 from kcv_train.data.pipeline.damage import Damage
 from kcv_train.data.splits.opening import sample, subset
-from kcv_train.data.splits.types import IndexedStore, Split
+from kcv_train.data.splits.types import IndexedStore, Split, Splits
 from kcv_train.data.stores.file_store import FileStore
 from kcv_train.data.stores.joined_store import JoinedStore
 from kcv_train.errors import UsageError
@@ -36,9 +36,10 @@ _MOST_STORED_VALUES = 2**28
 class Distiller:
     """`split` has the labelled images, then the unlabelled ones, whose labels `feed` fills in."""
 
-    def __init__(self, config: Config, labelled: Split, unlabeled: FileStore | None) -> None:
+    def __init__(self, config: Config, splits: Splits, unlabeled: FileStore | None) -> None:
+        labelled = splits.train
         self._config, self._labelled, self._unlabeled = config, labelled, unlabeled
-        self._teacher = Teacher(config, labelled)
+        self._teacher = Teacher(config, splits)
         self.soft_loss = SoftLoss(
             config.teacher_weight, config.teacher_temperature, labelled.multi_label
         )
@@ -66,17 +67,22 @@ class Distiller:
         offline = storable and dominates and devices.facts.kind == "cpu"
         return config.teacher_mode or ("offline" if offline else "online")
 
+    def trial_step(self, count: int) -> None:
+        """Runs the teacher on so many images, as an online step does."""
+        self._teacher.classifier.logits(np.zeros((count, *self._teacher.size, 3), np.uint8))
+
     def feed(
         self, job: Job, trainer: Trainer, damage: Damage, augment: Augment | None
     ) -> TrainingFeed:
         """Runs the teacher over the images that need it, or has `trainer` run it at each step."""
-        split = self.split
-        if job.plan.scope.is_dry_run:
+        split, offline = self.split, job.record.resolved.teacher_mode == "offline"
+        if job.plan.scope.is_dry_run and (offline or self._unlabeled):
+            log.info("The estimate leaves out the teacher's one pass over the whole images.")
             split = sample(split, 4 * job.plan.global_batch_size)
         split = self._pseudo_labelled(split, job.hosts, damage)
         if not job.plan.phases.gradient_epochs:
             return TrainingFeed(job, split, damage, augment)
-        if job.record.resolved.teacher_mode == "offline":
+        if offline:
             log.info(
                 "The teacher runs once on each whole image; --teacher_mode online runs it on "
                 "every augmented batch."

@@ -1,5 +1,6 @@
 """A trained model that gives logits for the student's classes."""
 
+import collections
 import functools
 import hashlib
 import io
@@ -11,13 +12,14 @@ from keras import ops
 
 from kcv_train.config import Config
 from kcv_train.data.pipeline.damage import Damage
-from kcv_train.data.splits.opening import subset
-from kcv_train.data.splits.types import Split
+from kcv_train.data.splits.opening import identity, subset
+from kcv_train.data.splits.types import Split, Splits
 from kcv_train.errors import UsageError
 from kcv_train.inference import classifier, matching, scoring
 from kcv_train.inference.classifier import Classifier
 from kcv_train.inference.options import BATCH_SIZE
 from kcv_train.models.surgery import precision
+from kcv_train.runs import record
 from kcv_train.runtime import backend
 from kcv_train.runtime.devices import Devices
 from kcv_train.training.engine.pure import Tensor
@@ -30,19 +32,20 @@ _CACHE_FORMAT = 1
 
 
 class Teacher:
-    """Its logits are calibrated, as in `predict`, and in the order of `train`'s classes."""
+    """Its logits are calibrated, as in `predict`, and in the order of the data's classes."""
 
-    def __init__(self, config: Config, train: Split) -> None:
+    def __init__(self, config: Config, splits: Splits) -> None:
         own = {"pixel_range": config.pixel_range} if config.pixel_range else {}
-        self._classifier = classifier.load(config.teacher, **own)
-        self._columns = _columns(self._classifier, train)
-        self.size: tuple[int, int] = self._classifier.preprocessing["image_size"]
-        self.parameters: int = self._classifier.model.count_params()
+        self.classifier = classifier.load(config.teacher, **own)
+        self._columns = _columns(self.classifier, splits.train)
+        _warn_of_leak(self.classifier, config, splits.validation)
+        self.size: tuple[int, int] = self.classifier.preprocessing["image_size"]
+        self.parameters: int = self.classifier.model.count_params()
 
     @functools.cached_property
     def digest(self) -> str:
         """Identifies what it predicts, wherever its file is."""
-        loaded = self._classifier
+        loaded = self.classifier
         settings = (self._columns, loaded.temperature, sorted(loaded.preprocessing.items()))
         digest = hashlib.sha256(repr(settings).encode())
         for weight in loaded.model.get_weights():
@@ -53,16 +56,16 @@ class Teacher:
         self, devices: Devices
     ) -> tuple[list[keras.Variable], Callable[[Tensor], Tensor]]:
         """Returns variables, and their function from images to logits, in the run's precision."""
-        model, plan = self._classifier.model, devices.plan
+        model, plan = self.classifier.model, devices.plan
         if plan.strategy != "single" or plan.precision != "float32":
             with devices.strategy.scope(), backend.quick_initializers():
                 model = precision.rebuilt(model, plan.precision, own_classes=True)
-            model.set_weights(self._classifier.model.get_weights())
+            model.set_weights(self.classifier.model.get_weights())
         network = keras.Model(model.inputs[0], model.get_layer("logits").output)
 
         def logits(images: Tensor) -> Tensor:
             every = ops.cast(network(ops.cast(images, "float32"), training=False), "float32")
-            return ops.take(every, np.int32(self._columns), axis=1) / self._classifier.temperature
+            return ops.take(every, np.int32(self._columns), axis=1) / self.classifier.temperature
 
         return list(network.variables), logits
 
@@ -86,9 +89,9 @@ class Teacher:
                 yield logits
 
     def _computed(self, split: Split, damage: Damage, bar: log.ProgressBar) -> Iterator[np.ndarray]:
-        for batch in scoring.batches(self._classifier, split, BATCH_SIZE, False, damage):
+        for batch in scoring.batches(self.classifier, split, BATCH_SIZE, False, damage):
             damage.check()
-            logits = batch.logits[:, self._columns] / self._classifier.temperature
+            logits = batch.logits[:, self._columns] / self.classifier.temperature
             logits = np.where(batch.readable[:, None], logits, 0)
             if not np.isfinite(logits).all():
                 raise UsageError(
@@ -96,6 +99,15 @@ class Teacher:
                 )
             bar.update(len(logits))
             yield logits.clip(-6e4, 6e4).astype(np.float16)
+
+
+def _warn_of_leak(teacher: Classifier, config: Config, validation: Split) -> None:
+    same_data = isinstance(config.data, str) and teacher.settings.get("data") == config.data
+    if same_data and not record.same_split(teacher.trained_on["validation"], identity(validation)):
+        log.warn(
+            "The teacher was trained on this data with another validation split, so it may have "
+            "seen these validation images, and the student's score may be too high."
+        )
 
 
 def _columns(teacher: Classifier, train: Split) -> list[int]:
@@ -108,7 +120,12 @@ def _columns(teacher: Classifier, train: Split) -> list[int]:
         )
     theirs, ours = teacher.class_names, train.class_names
     found = list(map(matching.finder(theirs), ours))
-    if None not in found:
+    if not teacher.named and len(theirs) != len(ours):
+        raise UsageError(
+            f"The teacher has {len(theirs):,} classes with no names, and the data {len(ours):,}. "
+            "Train it on this data first, and give that run as --teacher."
+        )
+    if teacher.named and None not in found and len(set(found)) == len(ours):
         return [index for index in found if index is not None]
     if len(theirs) == len(ours) and (matching.are_numbers(theirs) or matching.are_numbers(ours)):
         log.warn(
@@ -116,7 +133,12 @@ def _columns(teacher: Classifier, train: Split) -> list[int]:
             f"the data's ({printable(some(ours))})."
         )
         return list(range(len(ours)))
-    lacking = [repr(name) for name, index in zip(ours, found, strict=True) if index is None]
+    uses = collections.Counter(found)
+    lacking = [
+        repr(name)
+        for name, at in zip(ours, found, strict=True)
+        if at is None or (uses[at] > 1 and name != theirs[at])
+    ]
     raise UsageError(
         f"The teacher has no class {some(lacking)}; its classes are {printable(some(theirs))}. "
         "Train it on this data first, and give that run as --teacher."

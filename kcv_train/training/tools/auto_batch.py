@@ -28,7 +28,14 @@ _MARGIN = 1.2
 _MEASURABLE = 4 * 2**30
 
 
-def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes: int) -> int:
+def find(
+    config: Config,
+    trainer: Trainer,
+    hosts: Hosts,
+    examples: int,
+    classes: int,
+    teacher_step: TrialStep | None = None,
+) -> int:
     """Returns a global batch whose size on each device is a power of two."""
     replicas, phases = trainer.devices.plan.replicas, plan.Phases.of(config)
     training = phases.gradient_epochs > 0
@@ -39,6 +46,8 @@ def find(config: Config, trainer: Trainer, hosts: Hosts, examples: int, classes:
         labels = np.eye(1, classes, dtype="float32").repeat(count, 0)
         images = np.zeros((count, *size, 3), np.uint8)
         trainer.trial_step((images, labels, np.ones(count, "float32")), training)
+        if training and teacher_step:
+            teacher_step(count)
 
     per_device = examples / replicas
     for_data = _power_of_two(

@@ -50,7 +50,9 @@ class LinearProbe(keras.callbacks.Callback):
         self._layer = fitting.trainer.network.get_layer("logits")
         record = self._job.record
         same = [[record.settings[name] for name in FIXED], record.data, vars(record.resolved)]
-        digest = hashlib.sha256(json.dumps([*same, self._job.hosts.count]).encode()).hexdigest()
+        digest = hashlib.sha256(
+            json.dumps([*same, record.distillation, self._job.hosts.count]).encode()
+        ).hexdigest()
         self._prefix = f"features-{digest[:12]}-"
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

@@ -12,7 +12,6 @@ from kcv_train.config import Config
 from kcv_train.data.check.checker import quick_check
 from kcv_train.data.pipeline.batches import Pipeline
 from kcv_train.data.pipeline.damage import Damage
-from kcv_train.data.sources import unlabeled
 from kcv_train.data.splits.opening import identity, open_splits
 from kcv_train.data.splits.types import IndexedStore, Split, StreamStore
 from kcv_train.errors import UsageError
@@ -29,6 +28,7 @@ from kcv_train.training import learning_rate, plan
 from kcv_train.training.callbacks.callback_list import require_callbacks
 from kcv_train.training.callbacks.progress import scores
 from kcv_train.training.choices import Chooser
+from kcv_train.training.distillation import unlabeled
 from kcv_train.training.distillation.distiller import Distiller
 from kcv_train.training.engine.assembly import build_trainer
 from kcv_train.training.engine.step import Step
@@ -76,7 +76,11 @@ class ClassifierWorkload(Workload):
         pixel_range = config.pixel_range or splits.train.store.scaled_from
         replicas = devices.plan.replicas
         config = config.replace(pixel_range=pixel_range)
-        more = unlabeled.find(config.unlabeled_data, splits) if config.unlabeled_data else None
+        more = (
+            unlabeled.find(config.unlabeled_data, splits, pixel_range)
+            if config.unlabeled_data
+            else None
+        )
         examples = len(splits.train) + (more.size if more else 0)
         self._chosen = chooser.choices(config, splits.train, examples, hosts, replicas)
         self.config = config = config.replace(**self._chosen)
@@ -85,7 +89,7 @@ class ClassifierWorkload(Workload):
         self.splits = splits
         self._findings = quick_check(splits, config)
         self._named = {"train": splits.train, "validation": splits.validation}
-        self._distiller = None if config.teacher is None else Distiller(config, splits.train, more)
+        self._distiller = None if config.teacher is None else Distiller(config, splits, more)
         read = self._named | ({"train": self._distiller.split} if self._distiller else {})
         self.damage = {k: Damage(split, config.max_damaged_fraction) for k, split in read.items()}
         self.streams = any(isinstance(split.store, StreamStore) for split in self._named.values())
@@ -142,7 +146,15 @@ class ClassifierWorkload(Workload):
             return self.resolved
         planned, objective = plan.make(config, self.resolved), self._objective(UserCode())
         trial = build_trainer(config, self.network, objective, self._devices, planned)
-        batch = auto_batch.find(config, trial, self._hosts, self._examples, len(train.class_names))
+        online = self._distiller if self.resolved.teacher_mode == "online" else None
+        batch = auto_batch.find(
+            config,
+            trial,
+            self._hosts,
+            self._examples,
+            len(train.class_names),
+            online.trial_step if online else None,
+        )
         del trial
         gc.collect()
         found = config.replace(global_batch_size=batch, auto_batch_size=False)
