@@ -146,6 +146,7 @@ def _joined(labelled: Split, unlabeled: FileStore) -> Split:
 
 def _followed_by(split: Split, more: np.ndarray) -> np.ndarray | sparse.csr_array:
     """Returns the split's labels, then `more`: class indices, or rows of 0 and 1."""
+    assert split.labels is not None
     if split.multi_label:
         return sparse.vstack([split.labels, sparse.csr_array(more)], "csr", np.uint8)
     return np.concatenate([split.labels, more], dtype=np.int32)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -35,7 +36,7 @@ class Teacher:
     """Its logits are calibrated, as in `predict`, and in the order of the data's classes."""
 
     def __init__(self, config: Config, splits: Splits) -> None:
-        own = {"pixel_range": config.pixel_range} if config.pixel_range else {}
+        own: dict[str, Any] = {"pixel_range": config.pixel_range} if config.pixel_range else {}
         self.classifier = classifier.load(config.teacher, **own)
         self._columns = _columns(self.classifier, splits.train)
         _warn_of_leak(self.classifier, config, splits.validation)
@@ -65,7 +66,10 @@ class Teacher:
 
         def logits(images: Tensor) -> Tensor:
             every = ops.cast(network(ops.cast(images, "float32"), training=False), "float32")
-            return ops.take(every, np.int32(self._columns), axis=1) / self.classifier.temperature
+            return (
+                ops.take(every, np.array(self._columns, np.int32), axis=1)
+                / self.classifier.temperature
+            )
 
         return list(network.variables), logits
 
