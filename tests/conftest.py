@@ -22,6 +22,8 @@ SLOW = (
     "test_real_samples",
     "test_on_jax",
     "test_distillation",
+    "test_progressive",
+    "test_many_classes",
 )
 
 
