@@ -111,7 +111,7 @@ def find_learning_rate(
     if not request.recipe.classifies or request.config.dry_run:
         what = "--dry_run" if request.config.dry_run else f"the {request.recipe.name} recipe"
         raise UsageError(f"The learning-rate finder does not go with {what}. Leave one out.")
-    if request.config.teacher is not None or request.config.unlabeled_data:
+    if request.config.teacher is not None:
         raise UsageError(
             "The learning-rate finder takes no teacher. Leave out --teacher or --recipe small."
         )

@@ -56,8 +56,7 @@ def take(classifier: Classifier, name: str, data: Any, count: int, folder: pathl
         found = image_paths.listing([data] if isinstance(data, str) else [])
         if len(found.problems) == found.store.size:
             raise
-        records = np.arange(found.store.size)
-        split, reason = Split(name, found.store, records, 0 * records, ("",)), str(error)
+        split, reason = found.split(name), str(error)
     paths, rows = _copy(opening.sample(split, count), Config(**classifier.preprocessing), folder)
     if reason:
         return Sample(paths, reason=reason)

@@ -53,12 +53,13 @@ class Classifier:
         return self.run[1].data if self.run else {}
 
     @functools.cached_property
-    def _network(self) -> keras.Model:
+    def network(self) -> keras.Model:
+        """The model up to its logits."""
         return keras.Model(self.model.inputs[0], self.model.get_layer("logits").output)
 
     def logits(self, images: np.ndarray) -> np.ndarray:
         """Maps preprocessed uint8 images [N, H, W, 3] to float32 logits, before the temperature."""
-        logits = self._network.predict_on_batch(np.asarray(images, np.float32))
+        logits = self.network.predict_on_batch(np.asarray(images, np.float32))
         return np.asarray(logits, np.float32)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:

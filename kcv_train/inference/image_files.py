@@ -30,10 +30,9 @@ def outcomes(
     batch_size: int = BATCH_SIZE,
 ) -> Iterator[tuple[str, np.ndarray | str]]:
     """Yields each file's path with its logits, or with the reason why it cannot be read."""
-    count = files.store.size
-    if not count:
+    if not files.store.size:
         return
-    split = Split("files", files.store, np.arange(count), np.zeros(count, np.int32), ("",))
+    split = files.split("files")
     range_check.warn(split, classifier.preprocessing["pixel_range"], given=False)
     damage = _Reasons(split)
     for batch in scoring.batches(classifier, split, batch_size, False, damage):

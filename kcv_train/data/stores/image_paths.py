@@ -5,6 +5,9 @@ import glob
 import os
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from kcv_train.data.splits.types import Split
 from kcv_train.data.stores import image_tree
 from kcv_train.data.stores.file_store import FileStore
 from kcv_train.errors import UsageError
@@ -21,6 +24,11 @@ class Listing:
 
     def path(self, record: int) -> str:
         return self.store.describe(record).removeprefix("./")
+
+    def split(self, name: str, records: np.ndarray | None = None) -> Split:
+        """Returns those files, or all, as a split whose one class has no name."""
+        records = np.arange(self.store.size) if records is None else records
+        return Split(name, self.store, records, np.zeros(len(records), np.int32), ("",))
 
 
 def listing(paths: Iterable[str]) -> Listing:

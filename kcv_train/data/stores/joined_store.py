@@ -36,9 +36,8 @@ class JoinedStore(IndexedStore):
 
         def part(index: int, store: IndexedStore, offset: int) -> tf.data.Dataset:
             def as_file(record: tf.Tensor, image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                return record + offset, image if image.dtype == tf.string else headers.wrap_raw(
-                    image
-                )
+                file = image if image.dtype == tf.string else headers.wrap_raw(image)
+                return record + offset, file
 
             own = records.filter(plain(lambda record: which(record) == index))
             return store.read(own.map(plain(lambda record: record - offset))).map(plain(as_file))

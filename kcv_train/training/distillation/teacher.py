@@ -1,6 +1,7 @@
 """A trained model that gives logits for the student's classes."""
 
 import collections
+import dataclasses
 import functools
 import hashlib
 import io
@@ -62,7 +63,7 @@ class Teacher:
             with devices.strategy.scope(), backend.quick_initializers():
                 model = precision.rebuilt(model, plan.precision, own_classes=True)
             model.set_weights(self.classifier.model.get_weights())
-        network = keras.Model(model.inputs[0], model.get_layer("logits").output)
+        network = dataclasses.replace(self.classifier, model=model).network
 
         def logits(images: Tensor) -> Tensor:
             every = ops.cast(network(ops.cast(images, "float32"), training=False), "float32")

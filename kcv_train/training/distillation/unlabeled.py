@@ -36,7 +36,7 @@ def find(path: str, splits: Splits, pixel_range: PixelRange | None = None) -> Fi
     labelled = np.concatenate([keys() for keys in splits.keys])
     records = np.flatnonzero(~np.isin(found.store.keys(), labelled))
     if len(records):
-        files = Split("unlabelled", found.store, records, np.zeros(len(records), np.int32), ("",))
+        files = found.split("unlabelled", records)
         records = np.delete(records, _like_held_out(files, splits, pixel_range))
     new = records.tolist()
     if not new:
