@@ -63,7 +63,7 @@ def bare_fit(
     import keras
     import tensorflow as tf
 
-    from kcv_train.training.engine import batch_norm
+    from kcv_train.training.engine import layer_overrides
 
     keras.config.set_dtype_policy(precision)
     images = tf.random.uniform((batch_size, side, side, 3), 0, 255)
@@ -71,7 +71,7 @@ def bare_fit(
     model = registry.build(model_name, CLASSES, (side, side), {})
     loss = keras.losses.CategoricalCrossentropy(label_smoothing=SMOOTHING)
     model.compile(keras.optimizers.SGD(LEARNING_RATE, MOMENTUM), loss, metrics=["accuracy"])
-    with batch_norm.fused(model.layers if fused else []):
+    with layer_overrides.fused(model.layers if fused else []):
         model.fit(constant, steps_per_epoch=10**6, callbacks=[callback], shuffle=False, verbose=0)
 
 

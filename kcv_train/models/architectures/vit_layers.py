@@ -30,6 +30,12 @@ def _sincos(rows: int, columns: int, width: int) -> np.ndarray:
     return np.concatenate([np.sin(x), np.cos(x), np.sin(y), np.cos(y)], 1).astype("float32")
 
 
+def erf_gelu(x: Tensor) -> Tensor:
+    wide = ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
+    # LiteRT's converter recognises this form, and makes it one operation.
+    return ops.cast((wide * 0.5) * (ops.erf(wide * 0.5**0.5) + 1.0), x.dtype)
+
+
 def _device_kind() -> str:
     """Returns "cpu", "gpu" or "tpu": the best that TensorFlow or JAX sees."""
     return keras.distribution.list_devices()[0].partition(":")[0]
@@ -154,9 +160,7 @@ class ExactGelu(keras.Layer):
     def call(self, x: Tensor) -> Tensor:
         if keras.backend.backend() == "torch" or _device_kind() != "cpu":
             return ops.gelu(x, approximate=False)
-        wide = ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
-        # LiteRT's converter recognises this form, and makes it one operation.
-        return ops.cast((wide * 0.5) * (ops.erf(wide * 0.5**0.5) + 1.0), x.dtype)
+        return erf_gelu(x)
 
     def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape

@@ -57,7 +57,7 @@ class StepTimer(keras.callbacks.Callback):
         self.step_seconds += [seconds / steps] * steps
         state.seconds += seconds
         state.epoch_seconds += seconds
-        state.epoch_waited += self._trainer.last.waited
+        state.epoch_waited += self._trainer.take_waited()
 
     def on_test_begin(self, logs: Any = None) -> None:
         self.validation_step_seconds = []

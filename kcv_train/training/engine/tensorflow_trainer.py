@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from kcv_train._compat.keras_internals import all_layers
 from kcv_train._compat.tensorflow_internals import sums_in_fixed_order
 from kcv_train.errors import UsageError
-from kcv_train.training.engine import batch_norm, resident
+from kcv_train.training.engine import layer_overrides, resident
 from kcv_train.training.engine.objective import ExampleOutputs
 from kcv_train.training.engine.pure import Tensor
 from kcv_train.training.engine.resident import BatchSpec, Columns, DeviceBatches, MakeBatch, Read
@@ -162,7 +163,7 @@ class TensorFlowTrainer(BaseTrainer):
         @tf.function(autograph=False)
         def passes(batch: Batch) -> Any:
             work = self._gradients if training else self._validate
-            with self._batch_norms(alone=True), self.step.freezing():
+            with self._layer_overrides(alone=True), self.step.freezing():
                 return work(self._values(), batch)
 
         strategy = self.distribute_strategy
@@ -259,12 +260,12 @@ class TensorFlowTrainer(BaseTrainer):
 
     def _on_replicas(self, function: Callable[[Any], Any], argument: Any) -> tuple[Any, ...]:
         strategy = self.distribute_strategy
-        with self._batch_norms(), self.step.freezing():
+        with self._layer_overrides(), self.step.freezing():
             results = strategy.run(tf.autograph.experimental.do_not_convert(function), (argument,))
         return strategy.experimental_local_results(results)
 
-    def _batch_norms(self, alone: bool = False) -> contextlib.AbstractContextManager[None]:
+    def _layer_overrides(self, alone: bool = False) -> contextlib.AbstractContextManager[None]:
         if self.sync_batch_norm and self.devices.plan.replicas > 1 and not alone:
-            return batch_norm.synchronized(self.step.batch_norms)
+            return layer_overrides.synchronized(self.step.batch_norms)
         by_op = self.devices.facts.kind == "cpu" and not self.devices.plan.xla
-        return batch_norm.fused(self.step.batch_norms if by_op else [])
+        return layer_overrides.fused(all_layers(self.network) if by_op else [])

@@ -190,6 +190,11 @@ class BaseTrainer(keras_internals.AlreadyBuilt, keras.Model, abc.ABC):
         self.last.waited += time.perf_counter() - start
         return batch
 
+    def take_waited(self) -> float:
+        """Returns the seconds waited for batches, and counts from zero again."""
+        waited, self.last.waited = self.last.waited, 0.0
+        return waited
+
     def begin_steps(self) -> int:
         """Returns how many steps this call of the train function takes."""
         if self.steps_to_skip:

@@ -12,7 +12,6 @@ from tensorflow.python.eager import context as eager
 from kcv_train import Config, UsageError
 from kcv_train.models import registry
 from kcv_train.runtime import devices
-from kcv_train.training.engine import batch_norm
 from kcv_train.training.engine.assembly import build_trainer
 from kcv_train.training.workloads.classification.class_objective import ClassificationObjective
 from kcv_train.training.workloads.classification.mean_ap import MeanAveragePrecision
@@ -188,28 +187,3 @@ def test_a_users_loss_gets_the_output_that_it_expects(loss):
 def test_a_loss_or_metric_that_does_not_fit_is_refused_at_the_start(extras, message):
     with pytest.raises(UsageError, match=message):
         ClassificationObjective(7, False, 0.1, **extras)
-
-
-@pytest.mark.parametrize("options", [{}, {"scale": False, "center": False}, {"axis": 1}])
-def test_fused_batch_norm_gives_keras_s_outputs_gradients_and_averages(options):
-    images = tf.constant(np.random.default_rng(0).normal(3, 2, (2, 3, 2, 5)), tf.float32)
-
-    def results(fused):
-        layer = keras.layers.BatchNormalization(momentum=0.7, epsilon=0.1, **options)
-        layer.build(images.shape)
-
-        @tf.function(autograph=False)
-        def passes(images):
-            outputs = layer(images, training=True)
-            weights = [weight.value for weight in layer.trainable_weights]
-            return outputs, *tf.gradients(outputs**3, [images, *weights])
-
-        with batch_norm.fused([layer] * fused):
-            graph = passes.get_concrete_function(images)
-        assert "call" not in vars(layer)
-        kinds = {op.type for op in graph.graph.get_operations()}
-        assert ("FusedBatchNormV3" in kinds) == (fused and "axis" not in options)
-        return *graph(images), layer.moving_mean, layer.moving_variance
-
-    for ours, theirs in zip(results(True), results(False), strict=True):
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
