@@ -4,7 +4,7 @@ The model has the layers and so the variables of ResNet-50, with two channels an
 Its arithmetic is negligible, so a step costs what handling its variables costs. The loop takes its
 turn after each of the runner's epochs, so that both meet the same machine.
 
-    python benchmarks/step_overhead.py [--cache none] [--loop] [--cpu_seconds]
+    python benchmarks/step_overhead.py [--cache none] [--single_steps] [--cpu_seconds]
 """
 
 import argparse
@@ -98,12 +98,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2000, help="Steps in a turn.")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--cpu_seconds", action="store_true", help="For a busy machine.")
-    parser.add_argument("--loop", action="store_true", help="Compile loops on a CPU too.")
+    parser.add_argument("--single_steps", action="store_true", help="Compile no loop of steps.")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     images = rng.integers(0, 256, (options.steps * BATCH_SIZE, SIDE, SIDE, 3), np.uint8)
     labels = rng.integers(0, CLASSES, len(images), np.int32)
-    if options.loop:
-        device_feed.compiles_loop = lambda devices: True
+    if options.single_steps:
+        device_feed.compiles_loop = lambda *_: False
     clock = time.process_time if options.cpu_seconds else time.perf_counter
     turns = Turns(hand_written(images, labels, clock), clock)
     off = {name: value for name, value in NO_AUGMENTATION.items() if name != "alternate_flips"}

@@ -19,6 +19,7 @@ from kcv_train.models import registry
 from kcv_train.runs import origin
 from kcv_train.runtime import machine
 from kcv_train.training import fitting, request
+from kcv_train.training.engine.trainer import BaseTrainer
 from kcv_train.training.tools import linear_probe
 
 #: Every feature of the step at once. Tiny's backbone has two blocks.
@@ -90,7 +91,15 @@ def test_a_run_that_only_probes_is_calibrated_and_evaluates_as_it_logged(
     train, monkeypatch, capsys
 ):
     monkeypatch.setattr(linear_probe, "_MOST_VALUES", 12 * 36)
-    run = train(model_name=None, model=backbone(), probe=True, epochs=1, clip_norm=1)
+    next_batch = BaseTrainer.next_batch
+
+    def slow_batch(trainer, iterator):
+        trainer.last.waited += 1000
+        return next_batch(trainer, iterator)
+
+    monkeypatch.setattr(BaseTrainer, "next_batch", slow_batch)
+    run = train(model_name=None, model=backbone(), probe=True, epochs=1, clip_norm=1, batch_size=8)
+    assert run.history["data_wait_seconds"][0] // 1000 == 5  # Once for each batch of features.
     err = capsys.readouterr().err
     assert "uses 36 of the 48" in err and "`clip_norm` has no effect" in err
     hits = run.predictions.logits.argmax(1) == run.predictions.labels
