@@ -4,6 +4,7 @@ Only a pass down the columns vectorises, so the image is transposed between two 
 """
 
 import functools
+import math
 
 import tensorflow as tf
 
@@ -56,13 +57,21 @@ def _kernel(
     lines: tf.Tensor, sides: tf.Tensor, target: tf.Tensor, size: tuple[int, int], taps: int
 ) -> tf.Tensor:
     """Resizes the `sides` pixels at the top left of [H, 3W] to the top left of `size`."""
-    (height, width), stored = size, packed_pixels.materialize
+    height, width = size
     short = _down(lines, sides[0], target[0], height, taps)
-    (short,) = stored(tf.cast(short * _STEPS + 0.5, tf.int16))
-    (columns,) = stored(tf.reshape(tf.transpose(short), [-1, 3 * height]))
+    short = _stored(tf.cast(short * _STEPS + 0.5, tf.int16))
+    # XLA does a transpose in the reshape that follows it. That is three times as fast for one that
+    # splits an axis as for one that joins two, so both are followed by a split.
+    split = (-1, math.gcd(short.shape[1], 8), height)
+    columns = tf.reshape(_stored(tf.reshape(tf.transpose(short), split)), [-1, 3 * height])
     narrow = _down(columns, sides[1], target[1], width, taps)
-    (narrow,) = stored(tf.cast(tf.cast(narrow / _STEPS + 0.5, tf.int32), tf.uint8))
-    return tf.reshape(tf.transpose(tf.reshape(narrow, [3 * width, height])), [height, width, 3])
+    narrow = _stored(tf.cast(tf.cast(narrow / _STEPS + 0.5, tf.int32), tf.uint8))
+    planes = _stored(tf.reshape(narrow, [3 * width, height]))
+    return tf.reshape(_stored(tf.transpose(planes)), [height, width, 3])
+
+
+def _stored(tensor: tf.Tensor) -> tf.Tensor:
+    return packed_pixels.materialize(tensor)[0]
 
 
 def _down(lines: tf.Tensor, old: tf.Tensor, new: tf.Tensor, count: int, taps: int) -> tf.Tensor:
