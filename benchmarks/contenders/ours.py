@@ -1,13 +1,13 @@
 """kcv_train's pipeline and runner, and the bare `fit()` that the runner is compared with."""
 
 import pathlib
+import sys
 import tempfile
 from typing import Any
 
 import kcv_train
 from contenders import BATCH_SIZE, CLASSES, LEARNING_RATE, MOMENTUM, SIDE, SMOOTHING, Tick, drain
 from kcv_train import recipe
-from kcv_train.models import registry
 from kcv_train.runtime import backend
 
 
@@ -23,7 +23,9 @@ def batches(
     return Pipeline(open_split(config, "train"), config, batch_size).training(deferred=deferred)
 
 
-def pipeline(tick: Tick, **settings: Any) -> None:
+def pipeline(tick: Tick, on_jax: bool = False, **settings: Any) -> None:
+    if on_jax:
+        set_up_as_command("jax")
     drain(batches(**settings), tick)
 
 
@@ -63,6 +65,7 @@ def bare_fit(
     import keras
     import tensorflow as tf
 
+    from kcv_train.models import registry
     from kcv_train.training.engine import layer_overrides
 
     keras.config.set_dtype_policy(precision)
@@ -75,10 +78,12 @@ def bare_fit(
         model.fit(constant, steps_per_epoch=10**6, callbacks=[callback], shuffle=False, verbose=0)
 
 
-def set_up_as_command() -> None:
+def set_up_as_command(name: str | None = None) -> None:
     """Gives this process the kernels that the command gets. Call it before Keras is imported."""
+    if "tensorflow" in sys.modules:
+        raise RuntimeError("TensorFlow has already chosen its kernels.")
     backend.owns_process = True
-    backend.select(kcv_train.Config(), training=True)
+    backend.select(kcv_train.Config(backend=name), training=True)
 
 
 def _ticking(tick: Tick, batch_size: int) -> Any:

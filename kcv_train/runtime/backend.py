@@ -36,12 +36,9 @@ def select(config: Config, training: bool = False) -> str:
             'This run needs JAX, which is not installed. In the checkout, pip install ".[jax]" '
             '(".[cuda]" for GPUs, ".[tpu]" for a TPU).'
         )
-    if owns_process and "tensorflow" not in sys.modules:
-        # By itself TensorFlow uses oneDNN only with AVX-512. With AVX2 it trains faster too, but
-        # convolves a batch of one some 200 times slower, which a caller's own code might do.
-        batch = (config.global_batch_size or config.batch_size) // (config.virtual_devices or 1)
-        if training and batch > 1 and (sys.platform, platform.machine()) == ("linux", "x86_64"):
-            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if training and owns_process and "tensorflow" not in sys.modules:
+        for name, value in _variables_for_training(config, backend).items():
+            os.environ.setdefault(name, value)
     with _variable("KERAS_BACKEND", backend):
         if backend == "tensorflow" or machine.is_installed("tensorflow"):
             load_tensorflow_quietly()
@@ -49,6 +46,21 @@ def select(config: Config, training: bool = False) -> str:
     if config.deterministic:
         determinism.turn_on(backend)
     return backend
+
+
+def _variables_for_training(config: Config, backend: str) -> dict[str, str]:
+    """TensorFlow's settings that speed up a run, but could slow down a caller's own code."""
+    variables = {}
+    # By itself TensorFlow uses oneDNN only with AVX-512. With AVX2 it trains faster too, but
+    # convolves a batch of one some 200 times slower.
+    batch = (config.global_batch_size or config.batch_size) // (config.virtual_devices or 1)
+    if batch > 1 and (sys.platform, platform.machine()) == ("linux", "x86_64"):
+        variables["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    # Beside JAX it only reads data, an image to a thread. Compiled kernels would still pass each
+    # image on to the threads that share a single op, which only costs time.
+    if backend == "jax":
+        variables["TF_NUM_INTRAOP_THREADS"] = "1"
+    return variables
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +33,28 @@ assert not {"KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL"} & (os.environ.keys() - befo
         [sys.executable, "-c", code, name], env=unset, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_command", "users", "expected"),
+    [
+        ("jax", True, None, "1"),
+        ("jax", True, "4", "4"),
+        ("jax", False, None, None),
+        ("tensorflow", True, None, None),
+    ],
+)
+def test_only_the_command_on_jax_limits_tensorflow_s_threads(
+    name, is_command, users, expected, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {"TF_NUM_INTRAOP_THREADS": users} if users else {})
+    monkeypatch.setattr(backend, "owns_process", is_command)
+    monkeypatch.setattr(backend, "load_tensorflow_quietly", lambda: None)
+    monkeypatch.setattr(backend, "importlib", mock.Mock())
+    for module in ("tensorflow", "keras"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    backend.select(Config(backend=name), training=True)
+    assert os.environ.get("TF_NUM_INTRAOP_THREADS") == expected
 
 
 def test_a_missing_tensorflow_gives_the_install_command(monkeypatch):
