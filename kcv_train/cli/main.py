@@ -48,6 +48,7 @@ def main(
         # A clean exit waits for the other hosts, which may be dead or waiting for this one.
         sys.stdout.flush()
         os._exit(status)
+    gc.freeze()  # Or Python would search the libraries' objects for garbage, for over a second.
     sys.exit(status)
 
 
