@@ -33,7 +33,8 @@ def _start_run(settings: dict[str, Any], started: float) -> None:
     from kcv_train.runtime import backend
 
     gc.set_threshold(100_000)  # As the command does.
-    backend.select(kcv_train.Config(backend="jax"))
+    backend.owns_process = True
+    backend.select(kcv_train.Config(backend="jax"), training=True)
     import jax
     import keras
 

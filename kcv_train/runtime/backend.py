@@ -50,17 +50,16 @@ def select(config: Config, training: bool = False) -> str:
 
 def _variables_for_training(config: Config, backend: str) -> dict[str, str]:
     """TensorFlow's settings that speed up a run, but could slow down a caller's own code."""
-    variables = {}
+    if backend == "jax":
+        # TensorFlow then only reads data, an image to a thread. Compiled kernels would still pass
+        # each image on to the threads that share an op, and oneDNN's rewrites slow each start.
+        return {"TF_NUM_INTRAOP_THREADS": "1", "TF_ENABLE_ONEDNN_OPTS": "0"}
     # By itself TensorFlow uses oneDNN only with AVX-512. With AVX2 it trains faster too, but
     # convolves a batch of one some 200 times slower.
     batch = (config.global_batch_size or config.batch_size) // (config.virtual_devices or 1)
     if batch > 1 and (sys.platform, platform.machine()) == ("linux", "x86_64"):
-        variables["TF_ENABLE_ONEDNN_OPTS"] = "1"
-    # Beside JAX it only reads data, an image to a thread. Compiled kernels would still pass each
-    # image on to the threads that share a single op, which only costs time.
-    if backend == "jax":
-        variables["TF_NUM_INTRAOP_THREADS"] = "1"
-    return variables
+        return {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    return {}
 
 
 @contextlib.contextmanager

@@ -233,8 +233,10 @@ def test_mixed_precision_is_dropped_unless_the_machine_has_it(policy, tmp_path, 
     wanted = special.softmax(images.mean((1, 2)) / 20, 1)
     np.testing.assert_allclose(plain.probabilities(plain.logits(images)), wanted, atol=1e-6)
     monkeypatch.setattr("kcv_train.runtime.machine.cpu_has_bfloat16", lambda: True)
-    kept = precision.mixed_policy(classifier_loading.load(path, as_trained=True).model)
-    assert kept == (policy if policy == "mixed_bfloat16" else None)
+    for onednn, expected in (("1", policy if policy == "mixed_bfloat16" else None), ("0", None)):
+        monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
+        model = classifier_loading.load(path, as_trained=True).model
+        assert precision.mixed_policy(model) == expected
 
 
 @pytest.mark.parametrize(("multi_label", "binary"), [(False, False), (False, True), (True, False)])

@@ -12,6 +12,8 @@ import pytest
 from kcv_train import Config, UsageError
 from kcv_train.runtime import backend
 
+THREADS, ONEDNN = "TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS"
+
 
 @pytest.mark.parametrize("name", ["tensorflow", "jax"])
 def test_loading_the_backend_prints_nothing_and_leaves_the_environment(name):
@@ -38,23 +40,27 @@ assert not {"KERAS_BACKEND", "TF_CPP_MIN_LOG_LEVEL"} & (os.environ.keys() - befo
 @pytest.mark.parametrize(
     ("name", "is_command", "users", "expected"),
     [
-        ("jax", True, None, "1"),
-        ("jax", True, "4", "4"),
-        ("jax", False, None, None),
-        ("tensorflow", True, None, None),
+        ("jax", True, {}, {THREADS: "1", ONEDNN: "0"}),
+        ("jax", True, {THREADS: "4"}, {THREADS: "4", ONEDNN: "0"}),
+        ("jax", False, {}, {}),
+        ("tensorflow", True, {}, {ONEDNN: "1"}),
+        ("tensorflow", True, {ONEDNN: "0"}, {ONEDNN: "0"}),
+        ("tensorflow", False, {}, {}),
     ],
 )
-def test_only_the_command_on_jax_limits_tensorflow_s_threads(
+def test_only_the_command_sets_tensorflow_s_variables_and_keeps_the_user_s(
     name, is_command, users, expected, monkeypatch
 ):
-    monkeypatch.setattr(os, "environ", {"TF_NUM_INTRAOP_THREADS": users} if users else {})
+    monkeypatch.setattr(os, "environ", dict(users))
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
     monkeypatch.setattr(backend, "owns_process", is_command)
     monkeypatch.setattr(backend, "load_tensorflow_quietly", lambda: None)
     monkeypatch.setattr(backend, "importlib", mock.Mock())
     for module in ("tensorflow", "keras"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     backend.select(Config(backend=name), training=True)
-    assert os.environ.get("TF_NUM_INTRAOP_THREADS") == expected
+    assert os.environ == expected
 
 
 def test_a_missing_tensorflow_gives_the_install_command(monkeypatch):
