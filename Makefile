@@ -5,6 +5,9 @@ DEV ?= .venv-dev
 OLDER ?= .venv-older-keras
 # "uv pip" works too.
 PIP ?= $(@D)/bin/python -m pip
+PYTEST = -m pytest --numprocesses 2 --dist loadfile
+# Optimising a tiny model's graphs takes far longer than running them.
+PLAIN_KERNELS = TF_ENABLE_ONEDNN_OPTS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
 
 .PHONY: demo test test-slow test-older-keras lint
 
@@ -12,14 +15,15 @@ demo: $(VENV)/installed
 	$(VENV)/bin/python recipes/imagenet.py --model_name ResNet50V2
 
 test: $(DEV)/installed
-	$(DEV)/bin/python -m pytest -m "not older_keras and not slow" --numprocesses 2 --dist loadfile
+	$(PLAIN_KERNELS) $(DEV)/bin/python $(PYTEST) -m "not older_keras and not slow"
 
 test-slow: $(DEV)/installed
-	$(DEV)/bin/python -m pytest -m "slow and not older_keras" --numprocesses 2 --dist loadfile
+	$(PLAIN_KERNELS) $(DEV)/bin/python $(PYTEST) -m "slow and not default_kernels and not older_keras"
+	$(DEV)/bin/python $(PYTEST) -m "default_kernels and not older_keras"
 
 # KerasCV and KerasHub do not import on the newest Keras.
 test-older-keras: $(OLDER)/installed
-	$(OLDER)/bin/python -m pytest -m older_keras --numprocesses 2 --dist loadfile
+	$(OLDER)/bin/python $(PYTEST) -m older_keras
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

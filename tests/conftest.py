@@ -25,6 +25,15 @@ SLOW = (
     "test_progressive",
     "test_many_classes",
 )
+DEFAULT_KERNELS = (
+    "test_guides",
+    "test_kills",
+    "test_real_samples",
+    "test_layer_overrides",
+    "test_step",
+    "test_fine_tuning",
+    "test_hub_weights",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,6 +43,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("older_keras")
         if item.path.stem in SLOW:
             item.add_marker("slow")
+        if item.path.stem in DEFAULT_KERNELS:
+            item.add_marker("default_kernels")
     if os.environ["KERAS_BACKEND"] != "jax":
         items[:] = [item for item in items if not item.get_closest_marker("on_jax")]
     # Whole runs go first, so that no worker is left alone with them at the end.
