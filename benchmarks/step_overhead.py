@@ -4,7 +4,7 @@ The model has the layers and so the variables of ResNet-50, with two channels an
 Its arithmetic is negligible, so a step costs what handling its variables costs. The loop takes its
 turn after each of the runner's epochs, so that both meet the same machine.
 
-    python benchmarks/step_overhead.py [--cache none] [--single_steps] [--cpu_seconds]
+    python benchmarks/step_overhead.py [--cache none] [--loop] [--cpu_seconds]
 """
 
 import argparse
@@ -28,6 +28,7 @@ from kcv_train.training import device_feed
 
 CONVOLUTIONS, SIDE, CLASSES, BATCH_SIZE = 53, 4, 10, 8
 LEARNING_RATE, MOMENTUM = 1e-4, 0.9
+STEPS_IN_LOOP = 32  # As in the runner.
 Clock = Callable[[], float]
 
 
@@ -41,7 +42,9 @@ def network() -> keras.Model:
     return keras.Model(images, layers.Dense(CLASSES, "softmax")(x))
 
 
-def hand_written(images: np.ndarray, labels: np.ndarray, clock: Clock) -> Callable[[], float]:
+def hand_written(
+    images: np.ndarray, labels: np.ndarray, clock: Clock, in_loop: bool
+) -> Callable[[], float]:
     """Returns a function that trains for an epoch, and gives its steps a second."""
     model = network()
 
@@ -57,7 +60,11 @@ def hand_written(images: np.ndarray, labels: np.ndarray, clock: Clock) -> Callab
         (loss, statistics), gradients = with_gradients(weights, statistics, *batch)
         velocities = jax.tree.map(lambda v, g: MOMENTUM * v + g, velocities, gradients)
         weights = jax.tree.map(lambda w, v: w - LEARNING_RATE * v, weights, velocities)
-        return loss, (weights, statistics, velocities)
+        return (weights, statistics, velocities), loss
+
+    @jax.jit(donate_argnums=0)
+    def steps(state: Any, data: Any, batches: Any) -> Any:
+        return jax.lax.scan(lambda state, rows: step(state, data, rows), state, batches)
 
     weights = [variable.value for variable in model.trainable_variables]
     others = [variable.value for variable in model.non_trainable_variables]
@@ -67,9 +74,10 @@ def hand_written(images: np.ndarray, labels: np.ndarray, clock: Clock) -> Callab
     def epoch() -> float:
         nonlocal state
         order = rng.permutation(len(images)).astype("int32").reshape(-1, BATCH_SIZE)
+        calls = order.reshape(-1, STEPS_IN_LOOP, BATCH_SIZE) if in_loop else order
         start = clock()
-        for rows in order:
-            _, state = step(state, data, rows)
+        for rows in calls:
+            state, _ = (steps if in_loop else step)(state, data, rows)
         jax.block_until_ready(state)
         return len(order) / (clock() - start)
 
@@ -95,17 +103,17 @@ class Turns(keras.callbacks.Callback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cache", default="device", choices=["device", "none"])
-    parser.add_argument("--steps", type=int, default=2000, help="Steps in a turn.")
+    parser.add_argument("--steps", type=int, default=2048, help="In a turn; a multiple of 32.")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--cpu_seconds", action="store_true", help="For a busy machine.")
-    parser.add_argument("--single_steps", action="store_true", help="Compile no loop of steps.")
+    parser.add_argument("--loop", action="store_true", help="Both compile loops, as on a GPU.")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     images = rng.integers(0, 256, (options.steps * BATCH_SIZE, SIDE, SIDE, 3), np.uint8)
     labels = rng.integers(0, CLASSES, len(images), np.int32)
-    if options.single_steps:
-        device_feed.compiles_loop = lambda *_: False
+    if options.loop:
+        device_feed.compiles_loop = lambda devices: True
     clock = time.process_time if options.cpu_seconds else time.perf_counter
-    turns = Turns(hand_written(images, labels, clock), clock)
+    turns = Turns(hand_written(images, labels, clock, options.loop), clock)
     off = {name: value for name, value in NO_AUGMENTATION.items() if name != "alternate_flips"}
     with tempfile.TemporaryDirectory() as folder:
         kcv_train.train(

@@ -3,7 +3,6 @@
 import functools
 import math
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -29,18 +28,11 @@ from kcv_train.training.progressive import Size
 
 #: Limits on the steps of one call and on their pixels per device, so that signals are handled soon.
 _MOST_STEPS, _MOST_PIXELS, _MOST_PIXELS_ON_CPU = 32, 2**24, 2**13
-#: Up to this many multiplications for each weight tensor, passing it to a call costs a CPU more.
-_NEGLIGIBLE_WORK = 2**12
 
 
-def compiles_loop(devices: Devices, network: keras.Model, pixels: int) -> bool:
-    """Whether steps on batches of this many pixels run as one compiled loop.
-
-    On a CPU, XLA's convolutions are many times slower inside a loop, so only a tiny model gains.
-    """
-    most_work = network.count_params() * pixels
-    is_tiny = most_work <= _NEGLIGIBLE_WORK * len(network.weights)
-    return devices.plan.xla and (devices.facts.kind != "cpu" or is_tiny)
+def compiles_loop(devices: Devices) -> bool:
+    """A CPU gains nothing from it, and XLA's convolutions for one are slower inside a loop."""
+    return devices.plan.xla and devices.facts.kind != "cpu"
 
 
 class DeviceFeed:
@@ -70,8 +62,8 @@ class DeviceFeed:
     def batches(self, start: int) -> ResidentSteps:
         """Returns what `fit()` takes, from a step on."""
         config, devices = self._config, self._trainer.devices
+        in_loop = compiles_loop(devices)
         pixels = self._plan.global_batch_size * math.prod(self._plan.phases.full_size)
-        in_loop = compiles_loop(devices, self._trainer.network, pixels)
         most = _MOST_PIXELS_ON_CPU if devices.facts.kind == "cpu" else _MOST_PIXELS
         limits = (
             1 if self._every_step else _MOST_STEPS,

@@ -37,5 +37,5 @@ if __name__ == "__main__":
 
     tiny_train.add_tiny_model()
     one = run(strategy="single", run_dir="one")
-    device_feed.compiles_loop = lambda *_: True
+    device_feed.compiles_loop = lambda _: True
     print(json.dumps([one, run(run_dir="two")]))

@@ -11,7 +11,6 @@ import types
 import weakref
 from unittest import mock
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -91,29 +90,12 @@ def test_a_run_resumed_in_loops_of_steps_equals_one_of_single_steps(train, monke
     with pytest.raises(KeyboardInterrupt):
         train(**same, run_dir="parts", callbacks=[Stop("step", 1)])
     calls, begin = [], BaseTrainer.begin_steps
-    monkeypatch.setattr(device_feed, "compiles_loop", lambda *_: True)
+    monkeypatch.setattr(device_feed, "compiles_loop", lambda _: True)
     monkeypatch.setattr(BaseTrainer, "begin_steps", lambda x: calls.append(begin(x)) or calls[-1])
     parts = train(**same, run_dir="parts", checkpoint_every_steps=4)
     assert list(filter(None, calls)) == [4, 1, 4, 2]
     for name in ("loss", "accuracy", "val_loss"):
         assert parts.history[name] == pytest.approx(whole.history[name], rel=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("kind", "xla", "filters", "expected"),
-    [
-        ("gpu", True, 64, True),
-        ("gpu", False, 1, False),
-        ("cpu", True, 64, False),
-        ("cpu", True, 1, True),
-    ],
-)
-def test_a_cpu_compiles_a_loop_only_for_a_tiny_model(kind, xla, filters, expected):
-    devices = types.SimpleNamespace(
-        plan=types.SimpleNamespace(xla=xla), facts=types.SimpleNamespace(kind=kind)
-    )
-    network = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Conv2D(filters, 3)])
-    assert device_feed.compiles_loop(devices, network, pixels=8 * 4 * 4) == expected
 
 
 def test_an_epochs_time_includes_the_calls_that_the_device_had_yet_to_finish():
