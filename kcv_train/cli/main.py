@@ -48,7 +48,9 @@ def main(
         # A clean exit waits for the other hosts, which may be dead or waiting for this one.
         sys.stdout.flush()
         os._exit(status)
-    gc.freeze()  # Or Python would search the libraries' objects for garbage, for over a second.
+    # The garbage collection at exit takes over a second, but a script may need it to close a file.
+    if recipe is None:
+        gc.freeze()
     sys.exit(status)
 
 
