@@ -127,7 +127,8 @@ def _for_the_model(run: StoredRun) -> list[str]:
         tips.append(
             "Run the same command on a machine with a GPU or TPU. It is detected automatically."
         )
-    capable = hardware.get("cpu_bfloat16") if on_cpu else (hardware.get("capability") or [9]) >= [7]
+    fast_cpu = hardware.get("cpu_bfloat16") and not hardware.get("onednn_off")
+    capable = fast_cpu if on_cpu else (hardware.get("capability") or [9]) >= [7]
     if capable and hardware.get("precision") == "float32":
         tips.append("This hardware is faster with mixed precision: `--use_mixed_precision`.")
     if not on_cpu:

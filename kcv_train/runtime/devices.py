@@ -138,14 +138,14 @@ def _current_strategy() -> Any:
 def _detect(hosts: int) -> hardware.Facts:
     backend = keras.backend.backend()
     kind, count, capabilities = (_jax_devices if backend == "jax" else _tensorflow_devices)()
-    # Without oneDNN, TensorFlow emulates bfloat16, over ten times as slowly as it computes float32.
     onednn_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS", "").lower() in ("0", "false")
     return hardware.Facts(
         backend=backend,
         kind=kind,
         count=count,
         capability=min(capabilities, default=None),
-        cpu_bfloat16=machine.cpu_has_bfloat16() and (backend == "jax" or not onednn_off),
+        cpu_bfloat16=machine.cpu_has_bfloat16(),
+        onednn_off=onednn_off and backend == "tensorflow",
         hosts=hosts,
         cores=machine.cores(),
         cudnn=machine.cudnn_version() if kind == "gpu" else None,

@@ -25,6 +25,7 @@ class Facts:
         cores: CPU cores that this process may use.
         cudnn: The version of the cuDNN that pip installed, if there is a GPU.
         deterministic: Whether the backend is restricted to deterministic kernels.
+        onednn_off: Whether the backend is TensorFlow, and the user has turned its oneDNN off.
     """
 
     backend: str
@@ -37,6 +38,7 @@ class Facts:
     cores: int = 1
     cudnn: tuple[int, int] | None = None
     deterministic: bool = False
+    onednn_off: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +148,8 @@ def _precision(facts: Facts, config: Config) -> tuple[str, str]:
         best = "mixed_bfloat16", f"this {facts.kind.upper()} has bfloat16"
     elif facts.kind == "gpu" and capability >= (7, 0):
         best = "mixed_float16", "tensor cores without bfloat16; the loss is scaled"
+    elif facts.kind == "cpu" and facts.cpu_bfloat16 and facts.onednn_off:
+        best = "float32", "TF_ENABLE_ONEDNN_OPTS=0 makes bfloat16 very slow"
     elif facts.kind == "cpu" and facts.cpu_bfloat16:
         best = "mixed_bfloat16", "this CPU has bfloat16"
     else:

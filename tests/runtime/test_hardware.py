@@ -19,6 +19,7 @@ A100S, T4 = Facts(TF, "gpu", 4, (8, 0)), Facts(TF, "gpu", 1, (7, 5))
     [
         (Facts(TF), {}, ("single", 1, F32, False)),
         (Facts(TF, cpu_bfloat16=True), {}, ("single", 1, BF16, False)),
+        (Facts(TF, cpu_bfloat16=True, onednn_off=True), {}, ("single", 1, F32, False)),
         (Facts(TF, count=2), {}, ("mirrored", 2, F32, False)),
         (Facts(TF, "gpu", 1, (6, 1), cpu_bfloat16=True), {}, ("single", 1, F32, True)),
         (T4, {}, ("single", 1, F16, True)),
