@@ -66,4 +66,19 @@ def test_fused_dense_gives_keras_s_outputs_for_a_sequence(activation, batch):
     layer = keras.layers.Dense(5, activation, bias_initializer="random_normal")
     expected = layer(x)
     function, _ = traced(layer, (batch, 3, 4))
+    (bias_add,) = [op for op in function.graph.get_operations() if op.type == "BiasAdd"]
+    assert bias_add.inputs[0].shape.rank == (2 if batch and not activation else 3)
     np.testing.assert_allclose(function(x)[0], expected, atol=1e-6)
+
+
+def test_a_run_on_a_cpu_fuses_its_layers(train, monkeypatch):
+    used = set()
+    for kind, call in list(layer_overrides._FUSED.items()):
+
+        def recording(layer, inputs, call=call, **options):
+            used.add(type(layer))
+            return call(layer, inputs, **options)
+
+        monkeypatch.setitem(layer_overrides._FUSED, kind, recording)
+    train(epochs=1)
+    assert used == {keras.layers.BatchNormalization, keras.layers.Dense}
