@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained model, DINOv2-small by default, on your own images.
 
 Result: 95.6% top-1 on 250 flower photos, after training on 1,000 others (one run).
-Cost:   105 s on two CPU cores in float32, with the weights already downloaded.
+Cost:   85 s on two CPU cores in bfloat16, with the weights already downloaded.
 Run:    kcv-train train --data photos/
 Note:   The first epoch is a linear probe, which fits only the classifier. On a CPU, that is the
         whole run. More --epochs train the backbone too; a GPU or TPU runs ten in all by default.
