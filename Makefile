@@ -19,7 +19,7 @@ test: $(DEV)/installed
 
 test-slow: $(DEV)/installed
 	$(PLAIN_KERNELS) $(DEV)/bin/python $(PYTEST) -m "slow and not default_kernels and not older_keras"
-	$(DEV)/bin/python $(PYTEST) -m "default_kernels and not older_keras"
+	$(DEV)/bin/python $(PYTEST) --dist worksteal -m "default_kernels and not older_keras"
 
 # KerasCV and KerasHub do not import on the newest Keras.
 test-older-keras: $(OLDER)/installed

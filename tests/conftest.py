@@ -31,8 +31,6 @@ DEFAULT_KERNELS = (
     "test_real_samples",
     "test_layer_overrides",
     "test_step",
-    "test_fine_tuning",
-    "test_hub_weights",
 )
 
 

@@ -88,8 +88,9 @@ def test_a_probe_then_staged_unfreezing_resumes_exactly(train, monkeypatch, caps
 
 
 def test_a_run_that_only_probes_is_calibrated_and_evaluates_as_it_logged(
-    train, monkeypatch, capsys
+    train, monkeypatch, capsys, tmp_path
 ):
+    monkeypatch.setenv("KCV_TRAIN_CACHE", str(tmp_path / "cache"))  # It holds no features yet.
     monkeypatch.setattr(linear_probe, "_MOST_VALUES", 12 * 36)
     next_batch = BaseTrainer.next_batch
 
