@@ -29,12 +29,12 @@ def _start_run(settings: dict[str, Any], started: float) -> None:
     """Prints the seconds that each stage took, and ends the process after the first step."""
     import gc
 
+    from contenders.ours import set_up_as_command
+
     import kcv_train
-    from kcv_train.runtime import backend
 
     gc.set_threshold(100_000)  # As the command does.
-    backend.owns_process = True
-    backend.select(kcv_train.Config(backend="jax"), training=True)
+    set_up_as_command("jax")
     import jax
     import keras
 
